@@ -1,0 +1,62 @@
+"""Group-level Bayesian model selection: which model prevails, and how sure is that?"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rfxbms.errors import ConvergenceWarning, InputError
+
+if TYPE_CHECKING:
+    from rfxbms import core
+    from rfxbms.core.frequencies import DirichletMixture
+    from rfxbms.evidence.table import Evidence
+    from rfxbms.frequencies import exceedance_probability, expected_frequency, likeliest_frequency
+    from rfxbms.io.read import read_evidence
+    from rfxbms.results.fixed import FixedEffectsResult
+    from rfxbms.results.random import RandomEffectsResult
+    from rfxbms.selection import fixed_effects, random_effects
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConvergenceWarning",
+    "DirichletMixture",
+    "Evidence",
+    "FixedEffectsResult",
+    "InputError",
+    "RandomEffectsResult",
+    "core",
+    "exceedance_probability",
+    "expected_frequency",
+    "fixed_effects",
+    "likeliest_frequency",
+    "random_effects",
+    "read_evidence",
+]
+
+# Names are imported on first use, since JAX and pandas take a second to load.
+_SUBPACKAGES = ("core",)
+_HOMES = {
+    "DirichletMixture": "core.frequencies",
+    "Evidence": "evidence.table",
+    "FixedEffectsResult": "results.fixed",
+    "RandomEffectsResult": "results.random",
+    "exceedance_probability": "frequencies",
+    "expected_frequency": "frequencies",
+    "fixed_effects": "selection",
+    "likeliest_frequency": "frequencies",
+    "random_effects": "selection",
+    "read_evidence": "io.read",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"rfxbms.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rfxbms' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"rfxbms.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,7 @@
+"""`python -m rfxbms`."""
+
+import sys
+
+from rfxbms.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""Options that several commands share."""
+
+import argparse
+import json
+from fractions import Fraction
+from typing import Any
+
+from rfxbms.options import METHODS, METRIC_CHOICES
+
+
+def comma_list(text: str) -> list[str]:
+    """The items of "a,b,c"."""
+    return [item.strip() for item in text.split(",")]
+
+
+def _prior(text: str) -> Any:
+    if text.replace(" ", "").upper() == "1/K":
+        return text
+    try:
+        counts = [float(Fraction(item) if "/" in item else item) for item in comma_list(text)]
+    except (ValueError, ZeroDivisionError, OverflowError) as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number, 1/K, or one number for each model such as 1,1,2"
+        ) from error
+    return counts[0] if len(counts) == 1 else counts
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    """Add `--json`."""
+    parser.add_argument("--json", action="store_true", help="print strict JSON")
+
+
+def as_json(content: Any) -> str:
+    """Strict JSON."""
+    return json.dumps(content, allow_nan=False)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `read_evidence`."""
+    group = parser.add_argument_group("reading")
+    group.add_argument("--metric", help=f"what the values are: {METRIC_CHOICES}")
+    group.add_argument("--subject", metavar="COLUMN", help="the column of subject IDs")
+    group.add_argument("--models", type=comma_list, metavar="A,B", help="the models to compare")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark")
+    group.add_argument("--encoding", help="of a text file that is not UTF-8")
+
+
+def reading(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `read_evidence`."""
+    names = ("metric", "subject", "models", "decimal", "encoding")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def add_analysis(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `random_effects`."""
+    group = parser.add_argument_group("analysis")
+    group.add_argument(
+        "--method",
+        type=str.lower,
+        choices=METHODS,
+        default="auto",
+        help="auto (the default) gives the true posterior; vb gives SPM's and VBA's approximation",
+    )
+    group.add_argument(
+        "--prior",
+        type=_prior,
+        default=1.0,
+        help="the prior count of each model: a number (default 1), 1/K, or a list such as 1,1,2",
+    )
+    group.add_argument(
+        "--missing",
+        choices=("raise", "drop"),
+        default="raise",
+        help="drop leaves out the subjects that have a missing value",
+    )
+    group.add_argument("--seed", type=int, default=0, help="for the samplers (default 0)")
+    group.add_argument(
+        "--standard-error",
+        type=float,
+        metavar="SE",
+        help="gibbs samples until each exceedance probability has at most this error",
+    )
+    group.add_argument("--max-sweeps", type=int, metavar="N", help="where gibbs gives up")
+
+
+def analysis(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `random_effects`."""
+    names = ("method", "prior", "missing", "seed", "standard_error", "max_sweeps")
+    return {name: getattr(arguments, name) for name in names}

@@ -1,0 +1,238 @@
+"""The true posterior by sampling: the rounds of a run, and the decision to stop.
+
+A run alternates between two phases. In warm-up, each round fits the jumps again and its draws are
+thrown away. After it the jumps are fixed and the draws are tallied. If the tally shows that the
+chains still drift, or move too slowly, it is thrown away and the run goes back to warm-up, in the
+second case with twice the sweeps between draws. The run ends when its errors are small enough.
+
+Each draw is a count vector n, and adds the exact exceedance probabilities of Dir(α₀ + n).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from rfxbms.core import tally as tallies
+from rfxbms.core.frequencies import exceedance_probability
+from rfxbms.core.likelihood import Centred, LogEvidence, against_null, centre, omnibus_risk_error
+from rfxbms.core.proposal import Proposal, fit_proposal, similarity
+from rfxbms.core.sweep import Study, Sweep, attribution_sum, sweep
+from rfxbms.core.tally import Tally
+
+DRAWS_PER_ROUND = 8
+
+OMNIBUS_RISK_ERROR = 0.01
+
+# The log evidence must be known at least to the cap, past which its own standard error is not to
+# be trusted. The first share of the budget also goes towards a multiple of the target error.
+_EVIDENCE_ERROR_CAP = 0.25
+_EVIDENCE_ERROR_RATIO = 25.0
+_EVIDENCE_BUDGET_SHARE = 0.1
+
+# A run draws at least this many over its target error, so that rare winners are seen.
+_FEWEST_DRAWS = 8.0
+
+# A tally is kept while its autocorrelation time is under so many draws, plus a share of its length
+# that makes any bias from its start small beside its standard error.
+_LONGEST_AUTOCORRELATION = 4.0
+_AUTOCORRELATION_SHARE = 0.02
+_LARGEST_DRIFT = 4.0
+
+
+class Goal(NamedTuple):
+    """When to stop."""
+
+    standard_error: float | Array
+    max_sweeps: float | Array  # in each chain
+
+
+class Run(NamedTuple):
+    """All that passes from one round to the next."""
+
+    key: Array
+    counts: Array  # (draws, K, chains): the last round's
+    proposal: Proposal
+    tally: Tally
+    log_pivot: Array
+    warm_up_left: Array  # rounds
+    thinning: Array  # sweeps for each draw
+    restarts: Array
+    sweeps: Array  # in each chain
+    has_tally: Array  # whether the tally is one to keep, and holds the last round
+    is_finished: Array
+
+
+class Estimate(NamedTuple):
+    """What a run has found so far."""
+
+    expected_frequency: Array
+    exceedance_probability: Array
+    standard_error: Array
+    log_evidence: LogEvidence
+    log_evidence_error: Array
+    omnibus_risk_error: Array
+    attribution: Array
+    num_draws: Array
+    progress: Array  # the draws made, as a share of those that the goal needs
+    converged: Array
+
+
+def _study(tables: Centred, prior: Array) -> Study:
+    return Study(jnp.exp(tables.log_likelihood), tables.present, prior)
+
+
+def _refit(study: Study, counts: Array) -> Proposal:
+    draws = jnp.moveaxis(counts, 1, 0).reshape(len(study.prior), -1)
+    return fit_proposal(draws, study.prior, similarity(study.likelihood))
+
+
+def start_run(
+    key: Array,
+    log_evidence: Float[Array, "subjects models"],
+    prior: Float[Array, " models"],
+    *,
+    num_chains: int,
+) -> Run:
+    """Start half of the chains from the prior, and half from each subject's own evidence."""
+    study = _study(centre(log_evidence), prior)
+    num_subjects = len(log_evidence)
+    shares = study.likelihood / study.likelihood.sum(axis=1, keepdims=True)
+    own = (shares * study.present[:, None]).sum(axis=0)
+    counts = jnp.tile(own[:, None] * (jnp.arange(num_chains) % 2), (DRAWS_PER_ROUND, 1, 1))
+    shapes = jax.eval_shape(lambda: _refit(study, counts))
+    proposal = jax.tree.map(jnp.zeros_like, shapes)
+    _, tally = jax.eval_shape(lambda: _round(key, study, proposal, counts, 1, 0.0, True))
+    return Run(
+        key=key,
+        counts=counts,
+        proposal=proposal,
+        tally=jax.tree.map(jnp.zeros_like, tally),
+        log_pivot=jnp.zeros((), prior.dtype),
+        # The posterior of a larger study is narrower, and takes more fits to close in on.
+        warm_up_left=jnp.int32(max(2, (num_subjects // 32).bit_length())),
+        thinning=jnp.int32(1),
+        restarts=jnp.int32(0),
+        sweeps=jnp.int32(0),
+        has_tally=jnp.bool(False),
+        is_finished=jnp.bool(False),
+    )
+
+
+def _round(
+    key: Array,
+    study: Study,
+    proposal: Proposal,
+    counts: Array,
+    thinning: Array | int,
+    log_pivot: Array | float,
+    is_warm_up: Array | bool,
+) -> tuple[Array, Tally]:
+    """Make one round's draws, and tally them."""
+    step = jax.jit(lambda index, n: sweep(jax.random.fold_in(key, index), study, proposal, n))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, thinning, counts[-1]))
+
+    def draw(carry: tuple[Sweep, Array], index: Array) -> tuple[tuple[Sweep, Array], Sweep]:
+        state, attribution = carry
+        first = index * thinning
+        state = lax.fori_loop(first, first + thinning, lambda i, old: step(i, old.counts), state)
+        return (state, attribution + attribution_sum(study, state.frequencies)), state
+
+    start = (blank._replace(counts=counts[-1]), jnp.zeros_like(study.likelihood))
+    (_, attribution), draws = lax.scan(draw, start, jnp.arange(DRAWS_PER_ROUND, dtype=jnp.int32))
+
+    def integrate() -> Array:
+        return lax.map(lambda n: exceedance_probability(n.T + study.prior).T, draws.counts).sum(0)
+
+    watched = jnp.concatenate([draws.counts, draws.log_likelihood[:, None]], axis=1)
+    log_pivot = jnp.where(is_warm_up, draws.log_weight[-1].mean(), log_pivot)
+    return draws.counts, Tally(
+        length=jnp.asarray(DRAWS_PER_ROUND, counts.dtype),
+        exceedance=lax.cond(is_warm_up, lambda: jnp.zeros_like(counts[0]), integrate),
+        watched=watched.sum(axis=0),
+        watched_squares=(watched**2).sum(axis=(0, 2)),
+        first_watched=watched[0].mean(axis=-1),
+        log_bridge=tallies.bridge_terms(draws.log_weight, draws.proposed_log_weights, log_pivot),
+        attribution=attribution,
+    )
+
+
+def _estimate(
+    tally: Tally, tables: Centred, prior: Array, goal: Goal, sweeps: Array, is_mixed: Array
+) -> Estimate:
+    exceedance, error = tallies.exceedance(tally)
+    centred_log_evidence, evidence_error = tallies.log_evidence(tally)
+    evidence = against_null(tables, centred_log_evidence)
+    num_draws = tallies.num_draws(tally)
+    is_early = sweeps < _EVIDENCE_BUDGET_SHARE * goal.max_sweeps
+    evidence_goal = jnp.where(is_early, _EVIDENCE_ERROR_RATIO * goal.standard_error, jnp.inf)
+    risk_error = omnibus_risk_error(evidence.over_null, evidence_error)
+    shortfalls = jnp.array(
+        [
+            (error.max() / goal.standard_error) ** 2,
+            (evidence_error / jnp.minimum(evidence_goal, _EVIDENCE_ERROR_CAP)) ** 2,
+            (risk_error / OMNIBUS_RISK_ERROR) ** 2,
+            _FEWEST_DRAWS / goal.standard_error / num_draws,
+        ]
+    )
+    alpha = prior + tally.watched[:-1].sum(axis=-1) / num_draws
+    return Estimate(
+        expected_frequency=alpha / alpha.sum(),
+        exceedance_probability=exceedance,
+        standard_error=error,
+        log_evidence=evidence,
+        log_evidence_error=evidence_error,
+        omnibus_risk_error=risk_error,
+        attribution=tally.attribution / num_draws,
+        num_draws=num_draws,
+        progress=1 / shortfalls.max(),
+        converged=is_mixed & (shortfalls.max() <= 1),
+    )
+
+
+def advance_run(
+    run: Run,
+    log_evidence: Float[Array, "subjects models"],
+    prior: Float[Array, " models"],
+    goal: Goal,
+) -> tuple[Run, Estimate]:
+    """Do one round. The estimate means something only where the new run `has_tally`."""
+    tables = centre(log_evidence)
+    study = _study(tables, prior)
+    key, round_key = jax.random.split(run.key)
+    is_warm_up = run.warm_up_left > 0
+    proposal = lax.cond(is_warm_up, lambda: _refit(study, run.counts), lambda: run.proposal)
+    counts, latest = _round(
+        round_key, study, proposal, run.counts, run.thinning, run.log_pivot, is_warm_up
+    )
+    tally = lax.cond(run.has_tally, lambda: tallies.merge(run.tally, latest), lambda: latest)
+    sweeps = run.sweeps + DRAWS_PER_ROUND * run.thinning
+
+    autocorrelation_time, drift = tallies.mixing(tally)
+    is_slow = (
+        autocorrelation_time > _LONGEST_AUTOCORRELATION + _AUTOCORRELATION_SHARE * tally.length
+    )
+    is_drifting = drift > _LARGEST_DRIFT
+    is_mixed = ~is_slow & ~is_drifting
+    # Late in the budget, a doubtful tally that says so is worth more than a fresh start.
+    restarts = ~is_warm_up & ~is_mixed & (sweeps < goal.max_sweeps / 3)
+    # Better jumps usually cure a drift, so it leads to more sweeps only now and then.
+    slows_down = restarts & (~is_drifting | (run.restarts % 3 == 2))
+    has_tally = ~is_warm_up & ~restarts
+
+    estimate = _estimate(tally, tables, prior, goal, sweeps, is_mixed)
+    return Run(
+        key=key,
+        counts=counts,
+        proposal=proposal,
+        tally=tally,
+        log_pivot=tallies.log_evidence(tally)[0],
+        warm_up_left=jnp.where(is_warm_up, run.warm_up_left - 1, restarts),
+        thinning=jnp.where(slows_down, 2 * run.thinning, run.thinning),
+        restarts=run.restarts + restarts,
+        sweeps=sweeps,
+        has_tally=has_tally,
+        is_finished=has_tally & (estimate.converged | (sweeps >= goal.max_sweeps)),
+    ), estimate

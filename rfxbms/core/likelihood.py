@@ -1,0 +1,69 @@
+"""Log evidences in the form that the kernels work on, and the null hypothesis.
+
+Only differences within a subject's row bear on the frequencies, so each row is taken relative to
+its largest value. A row with a NaN is an absent subject: one that was dropped, or padding.
+
+The null hypothesis is that every frequency is 1 / K (Rigoux et al. 2014, NeuroImage 84:971).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+# So many factors of at least 1e-38 can be multiplied in float64 before taking one logarithm.
+_FACTORS_PER_LOG = 8
+
+
+class Centred(NamedTuple):
+    """Tables with the batch last, where it vectorises. An absent subject's row is all zero."""
+
+    log_likelihood: Float[Array, "subjects models *batch"]
+    present: Bool[Array, "subjects ..."]
+    offset: Float[Array, "*batch"]  # what centring took out of the log evidence
+
+
+class LogEvidence(NamedTuple):
+    """The evidence for differing frequencies, log p(y | H₁), split so that no digit is lost."""
+
+    null: Array  # log p(y | H₀)
+    over_null: Array  # log p(y | H₁) - log p(y | H₀)
+
+
+def centre(log_evidence: Float[Array, "*batch subjects models"]) -> Centred:
+    """Take each subject's largest log evidence out of their row."""
+    values = jnp.moveaxis(log_evidence, (-2, -1), (0, 1))
+    present = ~jnp.isnan(values).any(axis=1)
+    values = jnp.where(present[:, None], values, 0)
+    largest = values.max(axis=1)
+    return Centred(values - largest[:, None], present, largest.sum(axis=0))
+
+
+def log_product(factors: Float[Array, "num_factors ..."]) -> Array:
+    """Σ log(factors) over the first axis, for factors up to about 1. It is never -inf."""
+    group = _FACTORS_PER_LOG if factors.dtype == jnp.float64 else 1
+    padding = [(0, -len(factors) % group)] + [(0, 0)] * (factors.ndim - 1)
+    grouped = jnp.pad(factors, padding, constant_values=1).reshape(-1, group, *factors.shape[1:])
+    return jnp.log(jnp.maximum(grouped.prod(axis=1), jnp.finfo(factors.dtype).tiny)).sum(axis=0)
+
+
+def against_null(tables: Centred, centred_log_evidence: Float[Array, "*batch"]) -> LogEvidence:
+    """Set the log evidence of the centred tables beside that of the null hypothesis."""
+    null = log_product(jnp.exp(tables.log_likelihood).mean(axis=1))
+    return LogEvidence(null + tables.offset, centred_log_evidence - null)
+
+
+def omnibus_risk_error(log_bayes_factor: Array, error: Array) -> Array:
+    """The standard error of the omnibus risk: half of the range that ±1 error spans."""
+    return (jax.nn.sigmoid(log_bayes_factor + error) - jax.nn.sigmoid(log_bayes_factor - error)) / 2
+
+
+def attribute(
+    log_evidence: Float[Array, "*batch subjects models"], log_weights: Float[Array, "*batch models"]
+) -> Float[Array, "*batch subjects models"]:
+    """Each subject's probability of each model, given the models' weights."""
+    scores = log_evidence - log_evidence.max(axis=-1, keepdims=True) + log_weights[..., None, :]
+    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

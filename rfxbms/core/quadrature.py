@@ -1,0 +1,139 @@
+"""Exceedance probabilities of a Dirichlet distribution, by quadrature.
+
+With independent q_k ~ Gamma(α_k, 1), the largest frequency belongs to the largest q, so
+
+    EP_j = ∫ f(q; α_j) ∏_{i≠j} P(α_i, q) dq        (Soch & Allefeld 2016, arXiv:1611.01439).
+
+One Gauss-Legendre grid over the support of max q serves every j. The densities f are evaluated on
+it, and one constant matrix integrates them into the distribution functions P, from the top down.
+So no incomplete gamma function is called, and the cost is linear in K.
+
+The variable is x = log(q / scale), with scale = max(α, 1). It keeps the log densities small where
+they matter, however large α is. Inside this module the models are on the first axis and the batch
+on the last, where it vectorises.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+from numpy.polynomial import Polynomial, legendre
+
+from rfxbms.core.special import log_peak_density
+
+# The grid leaves out at most exp(-_TAIL) = 1e-13 of the probability at each end.
+_TAIL = 30.0
+
+# Below this x, P(α, q) is a power of q to 13 digits, and the integral has a closed form.
+_FLOOR = -30.0
+
+# The nodes are drawn towards the bulk by a polynomial, _BEND + u _BEND_WHEN_WIDE, where
+# u = width / (width + _WIDE) is large for the long lower tails of small α. The coefficients
+# minimise the worst error over α from 1e-3 to 1e4, and halve the number of nodes.
+_BEND = (0.0, 0.36, 0.0, 0.1)
+_BEND_WHEN_WIDE = (2.0, 0.86, 0.8, 0.33)
+_WIDE = 16.0
+
+
+def num_nodes(num_models: int) -> int:
+    """The nodes needed for an error under 1e-12: the maximum of many variables is sharper."""
+    return 48 if num_models <= 16 else 64 if num_models <= 64 else 96
+
+
+class _Rule(NamedTuple):
+    """Gauss-Legendre quadrature on [0, 1]."""
+
+    weights: np.ndarray
+    running_integral: np.ndarray  # takes values at the nodes to their integrals from 0 to each
+    bends: np.ndarray  # the two polynomials of the grid at each node, then their slopes
+
+
+@functools.cache
+def _rule(size: int, dtype: np.dtype) -> _Rule:
+    nodes, weights = legendre.leggauss(size)
+    to_series = legendre.legvander(nodes, size - 1).T * weights * (np.arange(size) + 0.5)[:, None]
+    running_integral = legendre.legvander(nodes, size) @ legendre.legint(to_series, lbnd=-1)
+    arch = Polynomial([1, 0, -1]) / 4
+    bends = [Polynomial([1, 1]) / 2 - arch * _BEND, -arch * _BEND_WHEN_WIDE]
+    at_nodes = [[bend(nodes) for bend in bends], [2 * bend.deriv()(nodes) for bend in bends]]
+    parts = (weights / 2, running_integral / 2, np.swapaxes(at_nodes, 1, 2))
+    return _Rule(*(part.astype(dtype) for part in parts))
+
+
+class _Gammas(NamedTuple):
+    """The K gamma variables of each row, as densities of x."""
+
+    alpha: Array
+    scale: Array
+    mode: Array
+    offset: Array
+
+    @classmethod
+    def of(cls, alpha: Array) -> "_Gammas":
+        scale = lax.stop_gradient(jnp.maximum(alpha.max(axis=0), 1))
+        # The clip touches only an α so small beside the scale that its density here is nil.
+        mode = jnp.log1p(jnp.maximum((alpha - scale) / scale, jnp.finfo(alpha.dtype).epsneg - 1))
+        return cls(alpha, scale, mode, alpha - scale - alpha * mode)
+
+    def log_height(self, x: Array) -> Array:
+        """Each log density at x, less its peak. It is also Chernoff's bound on the tail at x."""
+        x = x[..., None, :]
+        return self.alpha * x - self.scale * jnp.expm1(x) + self.offset
+
+
+def _support(gammas: _Gammas) -> tuple[Array, Array]:
+    """Limits for the largest x, from Chernoff bounds.
+
+    The bounds are concave in x, so every Newton step lands outside the limit that it seeks.
+    """
+    depth = (_TAIL + math.log(len(gammas.alpha))) / gammas.scale
+    upper = jnp.log1p(depth + jnp.sqrt(2 * depth))
+    upper -= 1 - (upper + depth) / jnp.expm1(upper)
+
+    def refine(_: Array, lower: Array) -> Array:
+        below = lower < gammas.mode
+        bound = jnp.where(below, gammas.log_height(lower), 0).sum(axis=0)
+        slopes = gammas.alpha - gammas.scale - gammas.scale * jnp.expm1(lower)
+        slope = jnp.where(below, slopes, 0).sum(axis=0)
+        return jnp.maximum(lower - (bound + _TAIL) / jnp.maximum(slope, 1e-30), _FLOOR)
+
+    return lax.fori_loop(0, 3, refine, -jnp.sqrt(2 * _TAIL / gammas.scale)), upper
+
+
+def _grid(rule: _Rule, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """The x of each node, from the top down, and |dx / d node|."""
+    width = upper - lower
+    factors = jnp.stack([width, width**2 / (width + _WIDE)])
+    depth, spacing = jnp.matmul(rule.bends, factors, precision="highest")
+    return upper - depth, spacing
+
+
+def dirichlet_exceedance(alpha: Float[Array, "*batch models"]) -> Float[Array, "*batch models"]:
+    """The probability that each frequency is the largest, under Dir(α)."""
+    num_models = alpha.shape[-1]
+    rule = _rule(num_nodes(num_models), alpha.dtype)
+    gammas = _Gammas.of(alpha.reshape(-1, num_models).T)
+    lower, upper = _support(lax.stop_gradient(gammas))
+    x, spacing = _grid(rule, lower, upper)
+    # With the peaks folded into the offsets, heights are log densities.
+    gammas = gammas._replace(offset=gammas.offset + log_peak_density(gammas.alpha))
+
+    density = jnp.exp(gammas.log_height(x)) * spacing[:, None]
+    above = jnp.tensordot(rule.running_integral, density, 1, precision="highest")
+    # Rounding can take P to zero or below, far under a variable's bulk.
+    below = jnp.maximum(1 - above, 1e-15)
+    all_below = below.prod(axis=1, keepdims=True)
+    on_grid = jnp.tensordot(rule.weights, density / below * all_below, 1, precision="highest")
+
+    # Under the floor P_k = density_k / α_k, and model j is the largest in proportion to α_j.
+    floor_mass = jnp.exp((gammas.log_height(lower) - jnp.log(gammas.alpha)).sum(axis=0))
+    under_floor = jnp.where(lower <= _FLOOR, floor_mass, 0) * gammas.alpha / gammas.alpha.sum(0)
+
+    total = on_grid + under_floor
+    # Rounding can pass 1; the gradient must not notice the correction.
+    total -= lax.stop_gradient(jnp.maximum(total - 1, 0))
+    return total.T.reshape(alpha.shape)

@@ -1,0 +1,152 @@
+"""One sweep of the Gibbs sampler, for many chains side by side.
+
+A chain's state is its counts n. A sweep draws r ~ Dir(α₀ + n), offers r the two jumps of
+`proposal` with the assignments summed out, and assigns every subject to a model given r. Each of
+these steps leaves the posterior unchanged. Chains are on the last axis.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rfxbms.core import proposal as proposals
+from rfxbms.core.likelihood import log_product
+from rfxbms.core.proposal import Proposal
+from rfxbms.core.sampling import log_gamma_draws, open_uniform, standard_normal
+
+# Subjects are taken so many at a time, so that a large study's arrays stay in the cache.
+_SUBJECTS_AT_ONCE = 128
+
+
+class Study(NamedTuple):
+    """One table, and its prior."""
+
+    likelihood: Array  # (N, K): each row's largest value is 1
+    present: Array  # (N,)
+    prior: Array  # (K,)
+
+
+class Sweep(NamedTuple):
+    """Where the chains stand after a sweep. A weight is p(y | r) p(r) / q(r)."""
+
+    counts: Array  # (K, chains)
+    frequencies: Array  # (K, chains)
+    log_likelihood: Array  # (chains,)
+    log_weight: Array  # (chains,)
+    proposed_log_weights: Array  # (proposals, chains)
+
+
+def num_proposals(num_subjects: int) -> int:
+    """Fresh values of r in each sweep. In a large study they are cheap beside the assignments."""
+    return 2 if num_subjects <= 64 else 4 if num_subjects <= 512 else 7
+
+
+def _in_groups(study: Study) -> tuple[Array, Array]:
+    """The likelihood and presence of equal groups of subjects, filled up with absent ones."""
+    size = min(len(study.present), _SUBJECTS_AT_ONCE)
+    padding = -len(study.present) % size
+    likelihood = jnp.pad(study.likelihood, ((0, padding), (0, 0)), constant_values=1)
+    present = jnp.pad(study.present, (0, padding))
+    return likelihood.reshape(-1, size, len(study.prior)), present.reshape(-1, size)
+
+
+def _log_likelihood(study: Study, r: Array) -> Array:
+    def add(total: Array, likelihood: Array) -> tuple[Array, None]:
+        return total + log_product(jnp.matmul(likelihood, r, precision="highest")), None
+
+    return lax.scan(add, jnp.zeros_like(r[0]), _in_groups(study)[0])[0]
+
+
+def _draw_counts(key: Array, study: Study, r: Array) -> Array:
+    """Assign each subject by walking a uniform draw down their row, and count."""
+
+    def add(passed: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        likelihood, present, index = group
+        totals = jnp.matmul(likelihood, r, precision="highest")
+        uniform = open_uniform(jax.random.fold_in(key, index), totals.shape, r.dtype)
+
+        def walk(left: Array, model: tuple[Array, Array]) -> tuple[Array, Array]:
+            left -= model[0][:, None] * model[1]
+            return left, jnp.where(left > 0, 1, jnp.zeros_like(left)).sum(axis=0)
+
+        start = uniform * totals * present[:, None]
+        return passed + lax.scan(walk, start, (likelihood.T[:-1], r[:-1]))[1], None
+
+    likelihood, present = _in_groups(study)
+    passed, _ = lax.scan(
+        add, jnp.zeros_like(r[1:]), (likelihood, present, jnp.arange(len(present)))
+    )
+    return -jnp.diff(passed, axis=0, prepend=study.present.sum().astype(r.dtype), append=0)
+
+
+def attribution_sum(study: Study, r: Array) -> Array:
+    """Each subject's probability of each model given r, summed over the chains."""
+    totals = jnp.matmul(study.likelihood, r, precision="highest")
+    return study.likelihood * jnp.matmul(1 / totals, r.T, precision="highest")
+
+
+def _candidates(
+    key: Array, uniform: Array, study: Study, proposal: Proposal, counts: Array
+) -> tuple[Array, Array]:
+    """log r of the Gibbs draw, its fresh split and the fresh draws, and which of those are valid.
+
+    All gamma variables are drawn in one call, which halves the time to compile.
+    """
+    num_models, num_chains = counts.shape
+    pair = jnp.stack(proposals.pick_pair(proposal, uniform[0]))
+    per_draw = uniform[1:].reshape(1 + proposals.gaussian_size(num_models), -1)
+    extra_counts, is_gaussian = proposals.pick_component(proposal, per_draw[0])
+    alpha = study.prior[:, None] + jnp.hstack([counts, extra_counts])
+    gammas = log_gamma_draws(key, jnp.concatenate([alpha.ravel(), study.prior[pair].ravel()]))
+    log_r = jax.nn.log_softmax(gammas[: alpha.size].reshape(alpha.shape), axis=0)
+    current, fresh = log_r[:, :num_chains], log_r[:, num_chains:]
+
+    # The split is drawn from its prior, so that the likelihood alone decides on it.
+    joint_share = jnp.logaddexp(*jnp.take_along_axis(current, pair, axis=0))
+    split = joint_share + jax.nn.log_softmax(gammas[alpha.size :].reshape(pair.shape), axis=0)
+    model = jnp.arange(num_models)[:, None]
+    resplit = jnp.where(model == pair[0], split[0], jnp.where(model == pair[1], split[1], current))
+
+    is_valid = ~is_gaussian
+    if proposals.gaussian_size(num_models):
+        gaussian = proposals.gaussian_draws(proposal, standard_normal(per_draw[1:]))
+        is_inside = is_gaussian & (gaussian > 0).all(axis=0)
+        fresh = jnp.where(is_inside, jnp.log(jnp.abs(gaussian)), fresh)
+        is_valid |= is_inside
+    return jnp.hstack([current, resplit, fresh]), is_valid.reshape(-1, num_chains)
+
+
+def sweep(key: Array, study: Study, proposal: Proposal, counts: Array) -> Sweep:
+    """Move every chain once."""
+    num_models, num_chains = counts.shape
+    per_proposal = 1 + proposals.gaussian_size(num_models)
+    num_uniform = 3 + per_proposal * num_proposals(len(study.present))
+    uniform_key, gamma_key, counts_key = jax.random.split(key, 3)
+    uniform = open_uniform(uniform_key, (num_uniform, num_chains), counts.dtype)
+
+    log_r, is_valid = _candidates(gamma_key, uniform[2:], study, proposal, counts)
+    # The floor leaves every subject a possible model.
+    r = jnp.maximum(jnp.exp(log_r), jnp.finfo(log_r.dtype).tiny ** 0.9)
+    log_likelihood = _log_likelihood(study, r).reshape(-1, num_chains)
+    log_density = proposals.log_density_over_prior(proposal, study.prior, log_r, r)
+    log_weights = log_likelihood - log_density.reshape(-1, num_chains)
+    proposed = jnp.where(is_valid, log_weights[2:], -jnp.inf)
+
+    # Metropolis decides on the split. Then the state and the fresh draws compete by weight, which
+    # is iterated importance resampling.
+    is_resplit = jnp.log(uniform[0]) < log_likelihood[1] - log_likelihood[0]
+    rivals = jnp.vstack([jnp.where(is_resplit, log_weights[1], log_weights[0]), proposed])
+    thresholds = jnp.cumsum(jax.nn.softmax(rivals, axis=0), axis=0)
+    winner = (uniform[1] * thresholds[-1] > thresholds[:-1]).sum(axis=0)
+    chosen = jnp.where(winner == 0, is_resplit, winner + 1) * num_chains + jnp.arange(num_chains)
+
+    r = r[:, chosen]
+    return Sweep(
+        _draw_counts(counts_key, study, r),
+        r,
+        log_likelihood.ravel()[chosen],
+        log_weights.ravel()[chosen],
+        proposed,
+    )

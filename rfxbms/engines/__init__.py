@@ -1,0 +1,1 @@
+"""One module for each method: it drives the kernels over a batch of checked tables."""

@@ -1,0 +1,168 @@
+"""Read a DataFrame's columns as numbers, and tell the ones that identify subjects from models."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from rfxbms.errors import InputError, listing, quoted
+from rfxbms.evidence import cells
+from rfxbms.evidence.table import labels
+
+_PERSON = "sub|subj|subjects?|sbj|participants?|patients?|person|ppt?|vp|animal"
+_LABEL = "ids?|idx|index|no|nr|num|number|code|name|label"
+_SUBJECT_NAME = re.compile(f"({_PERSON})({_LABEL})?|[ps]?id|({_LABEL})({_PERSON})")
+_ROW_NUMBER_NAME = re.compile(r"|unnamed\d+|index|idx|row(names?)?|level0")
+_MODEL_NAME = re.compile(f"models?({_LABEL})?")
+
+# A shorter run of whole numbers can be chance.
+_FEWEST_ROWS_TO_JUDGE = 5
+
+
+def plain_name(name: str) -> str:
+    """A name without letter case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def names_subjects(name: str) -> bool:
+    """Whether a column of this name says who each row is."""
+    return bool(_SUBJECT_NAME.fullmatch(plain_name(name)))
+
+
+def names_rows(name: str) -> bool:
+    """Whether a column of this name is a saved index."""
+    return name in ("", "...1") or bool(
+        plain_name(name) and _ROW_NUMBER_NAME.fullmatch(plain_name(name))
+    )
+
+
+def names_models(name: str) -> bool:
+    """Whether a column of this name says which model each row is."""
+    return bool(_MODEL_NAME.fullmatch(plain_name(name)))
+
+
+def find_name(wanted: str, names: Sequence[str], noun: str) -> int:
+    """The position of a name: as it is written, or else without letter case and spaces."""
+    for form in (str, lambda name: "".join(name.split()).casefold()):
+        matches = [i for i, name in enumerate(names) if form(name) == form(wanted)]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise InputError(f"there is more than one {noun} named {wanted!r}")
+    raise InputError(f"there is no {noun} named {wanted!r}, only {quoted(names, 40)}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """One column of a table."""
+
+    name: str
+    series: pd.Series
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether the values are stored as real numbers, and not as text."""
+        return self.series.dtype.kind in "iuf"
+
+    @property
+    def is_text(self) -> bool:
+        """Whether there are cells with values, and none of them is a number."""
+        if self.is_numeric:
+            return False
+        texts = [
+            text for text in map(str, self.series.dropna().unique()) if not cells.is_missing(text)
+        ]
+        return bool(texts) and not any(map(cells.is_number, texts))
+
+    def labels(self) -> tuple[str, ...]:
+        """The cells as text. A missing one is empty."""
+        return labels(self.series.astype(object).where(self.series.notna(), ""))
+
+
+def columns_of(frame: pd.DataFrame) -> list[Column]:
+    """The columns of a frame, whose names may repeat."""
+    return [Column(name, frame.iloc[:, k]) for k, name in enumerate(labels(frame.columns))]
+
+
+def _decimal_mark(columns: Sequence[Column], usual: str | None) -> str:
+    """The mark with which all the numbers make sense. `usual` settles a tie."""
+    examples: dict[str, str] = {}
+    for column in columns:
+        if column.is_numeric:
+            fractions = column.series[column.series % 1 > 0]
+            texts = [str(value) for value in fractions[:100]]
+        else:
+            texts = [cell for cell in column.series.unique() if isinstance(cell, str)]
+        for text in texts:
+            if "," in text or ("." in text and "." not in examples):
+                marks = cells.decimal_marks(text)
+                examples.setdefault(marks if "," in text or marks == "." else "grouped", text)
+    if "." in examples and "," in examples:
+        raise InputError(
+            f"some numbers have a decimal point ({examples['.']}) and others a decimal comma "
+            f"({examples[',']}); use one of the two"
+        )
+    if "," in examples or "." in examples or ".," not in examples:
+        return "," if "," in examples else "."
+    if usual is None:
+        raise InputError(
+            f"the comma in {examples['.,']} could be a decimal mark or separate thousands; state "
+            'the decimal mark with decimal="," or "." (--decimal)'
+        )
+    return usual
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberFormat:
+    """What is known of a source's decimal mark."""
+
+    stated: str | None = None
+    usual: str | None = None  # in such a file, such as the comma where cells end in semicolons
+
+    def read(self, columns: Sequence[Column], describe: Callable[[int, int], str]) -> np.ndarray:
+        """The columns as floats, (rows, columns). `describe` names a cell by row and column."""
+        has_text = not all(column.is_numeric for column in columns)
+        mark = self.stated or (_decimal_mark(columns, self.usual) if has_text else ".")
+        values = np.empty((len(columns), len(columns[0].series) if columns else 0))
+        faults: list[tuple[int, int]] = []
+        for k, column in enumerate(columns):
+            if column.is_numeric:
+                values[k] = column.series.to_numpy(np.float64, na_value=np.nan)
+            elif len(column.series):
+                values[k], is_good = zip(
+                    *(cells.to_number(c, mark) for c in column.series), strict=True
+                )
+                faults += [(row, k) for row, good in enumerate(is_good) if not good]
+        if faults:
+            named = [
+                f"{str(columns[k].series.iloc[i])[:40]!r} at {describe(i, k)}"
+                for i, k in faults[:5]
+            ]
+            where = listing(named, len(faults), "; ")
+            raise InputError(f"text or complex values where real numbers must be: {where}")
+        return values.T
+
+
+def counts_rows(values: np.ndarray) -> bool:
+    """Whether the values are 0, 1, 2, ... or 1, 2, 3, ..."""
+    return len(values) > 1 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+
+
+def could_identify(values: np.ndarray, is_stored_whole: np.ndarray) -> np.ndarray:
+    """Which columns of a table look like IDs, ages or group codes beside the others."""
+    is_whole = ((values == np.round(values)) | np.isnan(values)).all(axis=0)
+    is_count = is_whole & ~(values < 0).any(axis=0) & (values > 0).any(axis=0)
+    is_long = len(values) >= _FEWEST_ROWS_TO_JUDGE
+    suspects = np.zeros(values.shape[1], bool)
+    for k in np.flatnonzero(is_count):
+        others = np.delete(values, k, axis=1)
+        has_fractions = not np.delete(is_whole, k).all()
+        is_distinct = len(np.unique(values[:, k])) == len(values)
+        is_rising = bool((np.diff(values[:, k]) > 0).all())
+        stands_out = has_fractions or (others.size > 0 and bool((others < 0).all(axis=0).any()))
+        suspects[k] = (stands_out and (is_stored_whole[k] or (is_distinct and is_long))) or (
+            k == 0 and is_long and is_rising
+        )
+    return suspects

@@ -1,0 +1,150 @@
+"""The three frequency functions, for α or a mixture of Dirichlets.
+
+Concrete input is checked and computed in float64, and gives NumPy arrays. Under a caller's `jit`,
+`vmap` or `grad`, the input goes straight to `rfxbms.core`, unchecked and in its own precision.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import softmax
+
+from rfxbms.core import frequencies as core
+from rfxbms.core.frequencies import DirichletMixture
+from rfxbms.core.quadrature import num_nodes
+from rfxbms.errors import InputError
+from rfxbms.evidence.arguments import check_alpha, real_array
+from rfxbms.runtime.batching import map_rows
+
+
+def expected_frequency(posterior: Any) -> Any:
+    """The posterior mean of each model's frequency.
+
+    Parameters
+    ----------
+    posterior : array of shape (..., K), or DirichletMixture
+        An array holds the parameters α of a Dirichlet distribution.
+
+    Returns
+    -------
+    array of shape (..., K)
+
+    Examples
+    --------
+    >>> expected_frequency([6, 3, 1])
+    array([0.6, 0.3, 0.1])
+    """
+    return _evaluate(core.expected_frequency, posterior)
+
+
+def likeliest_frequency(posterior: Any) -> Any:
+    """The frequencies at which the posterior density is highest.
+
+    The result is NaN where there is no such point: the density is unbounded if some α < 1, and
+    flat if all α = 1. For a mixture it is the mode of the whole density, found by climbing from
+    the highest few of the components' modes.
+
+    Parameters
+    ----------
+    posterior : array of shape (..., K), or DirichletMixture
+
+    Returns
+    -------
+    array of shape (..., K)
+
+    Examples
+    --------
+    >>> likeliest_frequency([7, 3, 1])
+    array([0.75, 0.25, 0.  ])
+    """
+    return _evaluate(core.likeliest_frequency, posterior)
+
+
+def exceedance_probability(posterior: Any) -> Any:
+    """The probability that each model is more frequent than every other, by quadrature.
+
+    Parameters
+    ----------
+    posterior : array of shape (..., K), or DirichletMixture
+
+    Returns
+    -------
+    array of shape (..., K)
+
+    Examples
+    --------
+    >>> exceedance_probability([210, 200, 190]).round(6)
+    array([0.628147, 0.274296, 0.097557])
+    """
+    return _evaluate(core.exceedance_probability, posterior)
+
+
+def _as_float(values: Any) -> jax.Array:
+    array = jnp.asarray(values)
+    return array.astype(jnp.result_type(array, jnp.float32 if array.itemsize < 8 else float))
+
+
+def _evaluate(kernel: Callable[..., Any], posterior: Any) -> Any:
+    is_mixture = isinstance(posterior, DirichletMixture)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(posterior)):
+        if is_mixture:
+            return kernel(DirichletMixture(*map(_as_float, vars(posterior).values())))
+        return kernel(_as_float(posterior))
+    if not is_mixture:
+        return over_alpha(kernel, check_alpha(posterior))
+    mixture = check_mixture(posterior)
+    if kernel is core.likeliest_frequency:
+        return _mixture_modes(mixture)
+    return mixture_mean(mixture, over_alpha(kernel, mixture.alpha))
+
+
+def over_alpha(kernel: Callable[..., Any], alpha: np.ndarray) -> np.ndarray:
+    """Apply a frequency kernel to checked Dirichlet parameters of shape (..., K)."""
+    if alpha.size == 0:
+        return np.empty(alpha.shape)
+    size = alpha.shape[-1]
+    values = map_rows(kernel, (alpha.reshape(-1, size),), values_per_row=size * num_nodes(size))
+    return np.asarray(values).reshape(alpha.shape)
+
+
+def mixture_mean(mixture: DirichletMixture, values: np.ndarray) -> np.ndarray:
+    """The mean of values of shape (..., C, K) over the components."""
+    weights = softmax(mixture.log_weights, axis=-1)
+    return np.asarray(np.minimum(weights[..., None, :] @ values, 1)[..., 0, :])
+
+
+def check_mixture(mixture: DirichletMixture) -> DirichletMixture:
+    """The mixture in float64."""
+    log_weights, alpha = real_array("log_weights", mixture.log_weights), check_alpha(mixture.alpha)
+    try:
+        np.broadcast_shapes(log_weights.shape[:-1], alpha.shape[:-2])
+        fits = log_weights.shape[-1] == alpha.shape[-2] > 0
+    except (IndexError, ValueError):
+        fits = False
+    if not fits:
+        raise InputError(
+            f"log_weights has shape {log_weights.shape} and alpha {alpha.shape}, but a mixture of "
+            "C components needs (..., C) and (..., C, K)"
+        )
+    if not np.isfinite(log_weights.max(axis=-1)).all():
+        raise InputError("log_weights must be finite or -inf, with a finite one in each mixture")
+    return DirichletMixture(log_weights, alpha)
+
+
+def _mixture_mode(log_weights: jax.Array, alpha: jax.Array) -> jax.Array:
+    return core.likeliest_frequency(DirichletMixture(log_weights, alpha))
+
+
+def _mixture_modes(mixture: DirichletMixture) -> np.ndarray:
+    size, num_models = mixture.alpha.shape[-2:]
+    batch = np.broadcast_shapes(mixture.log_weights.shape[:-1], mixture.alpha.shape[:-2])
+    if not math.prod(batch):
+        return np.empty((*batch, num_models))
+    log_weights = np.broadcast_to(mixture.log_weights, (*batch, size)).reshape(-1, size)
+    alpha = np.broadcast_to(mixture.alpha, (*batch, size, num_models)).reshape(-1, size, num_models)
+    modes = map_rows(_mixture_mode, (log_weights, alpha), values_per_row=size * num_models)
+    return np.asarray(modes).reshape(*batch, num_models)

@@ -1,0 +1,116 @@
+"""What the results of both analyses have in common."""
+
+import abc
+import dataclasses
+import html
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rfxbms.errors import quoted
+from rfxbms.evidence.table import Evidence, counted, describe_size
+from rfxbms.results import text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Report(NamedTuple):
+    """A result in words: some lines, a table of text, and some paragraphs."""
+
+    heading: list[str]
+    columns: dict[str, list[str]]
+    notes: list[str]
+
+    def as_text(self) -> str:
+        heading, notes = (
+            "\n".join(text.paragraph(line) for line in lines if line)
+            for lines in (self.heading, self.notes)
+        )
+        return text.blocks(heading, text.table(self.columns), notes)
+
+    def as_html(self) -> str:
+        def tagged(tag: str, items: Any) -> str:
+            return "".join(
+                f"<{tag}>{html.escape(item)}</{tag}>" for item in items if item or tag != "p"
+            )
+
+        rows = zip(*self.columns.values(), strict=True)
+        body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
+        head = f"<thead><tr>{tagged('th', self.columns)}</tr></thead>"
+        table = f"<table>{head}<tbody>{body}</tbody></table>"
+        # The classes stop a notebook from typesetting a name with two dollar signs as maths.
+        opening = '<div class="tex2jax_ignore mathjax_ignore">'
+        return f"{opening}{tagged('p', self.heading)}{table}{tagged('p', self.notes)}</div>"
+
+
+class Printable(abc.ABC):
+    """Prints as text, and displays as a table in a notebook."""
+
+    @abc.abstractmethod
+    def report(self) -> Report:
+        """The printout, in parts."""
+
+    def __repr__(self) -> str:
+        return self.report().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.report().as_html()
+
+
+def read_only(values: Any) -> Any:
+    """An array that cannot be changed, or the number in one that has no axes."""
+    array = np.asarray(values).view()
+    array.flags.writeable = False
+    return array[()]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result(Printable):
+    """A result about the models of one table, or of a batch of tables."""
+
+    evidence: Evidence
+    dropped: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The models."""
+        return self.evidence.models
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        """The subjects that were analysed."""
+        return self.evidence.subjects
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of the log evidences, which every array of the result has too."""
+        return self.evidence.values.shape[:-2]
+
+    def _size(self) -> str:
+        return describe_size(self.evidence.values.shape)
+
+    def _dropped_note(self) -> str:
+        if not self.dropped:
+            return ""
+        where = " from one table or more" if self.batch_shape else ""
+        count = counted(len(self.dropped), "subject")
+        return f"Dropped {count} with missing values{where}: {quoted(self.dropped)}."
+
+    def _frame(self, columns: Mapping[str, np.ndarray]) -> "pd.DataFrame":
+        """A row for each model of each table, from arrays of shape (..., K)."""
+        import pandas as pd
+
+        axes = dict(self.evidence.batch) or {
+            f"axis_{axis}": np.arange(size) for axis, size in enumerate(self.batch_shape)
+        }
+        models = pd.Index(self.names, name="model")
+        levels = [*(pd.Index(labels, name=name) for name, labels in axes.items()), models]
+        index = pd.MultiIndex.from_product(levels) if axes else models
+        return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
+
+    def _wins(self, scores: np.ndarray) -> list[str]:
+        """For each model, the number of tables in which its score is the highest."""
+        winners = scores.reshape(-1, len(self.names)).argmax(axis=1)
+        return [str(count) for count in np.bincount(winners, minlength=len(self.names))]

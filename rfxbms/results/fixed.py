@@ -1,0 +1,160 @@
+"""The result of a fixed-effects analysis (Soch & Allefeld 2018, J Neurosci Methods 306:19)."""
+
+import dataclasses
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import log_softmax
+
+from rfxbms.results import text
+from rfxbms.results.base import Report, Result, read_only
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A Bayes factor above 3 is positive evidence (Kass & Raftery 1995).
+_LOG_POSITIVE_EVIDENCE = np.log(3)
+
+# Sums over subjects take so many cells at a time, which bounds memory.
+_CELLS_AT_ONCE = 2**20
+
+_JSON_FIELDS = (
+    "names subjects dropped prior group_log_evidence log_group_bayes_factor group_bayes_factor "
+    "posterior_probability log_posterior_probability positive_evidence_count "
+    "positive_evidence_ratio"
+)
+
+
+def centred_sums(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Σ_i (L_ik - max_k L_ik), and Σ_i max_k L_ik. A large offset in a row then costs no digits."""
+    tables = values.reshape(-1, *values.shape[-2:])
+    sums, offsets = np.empty(tables.shape[::2]), np.empty(len(tables))
+    step = max(_CELLS_AT_ONCE // tables[0].size, 1)
+    for start in range(0, len(tables), step):
+        # NumPy reduces a short last axis slowly, so the models go first.
+        block = np.ascontiguousarray(tables[start : start + step].transpose(2, 0, 1))
+        largest = block.max(axis=0)
+        is_present = ~np.isnan(largest)
+        with np.errstate(over="ignore"):
+            sums[start : start + step] = np.where(is_present, block - largest, 0).sum(axis=-1).T
+            offsets[start : start + step] = np.where(is_present, largest, 0).sum(axis=-1)
+    return sums.reshape(*values.shape[:-2], -1), offsets.reshape(values.shape[:-2])
+
+
+def _pairwise(values: np.ndarray) -> np.ndarray:
+    """Row less column. Two impossible models give NaN, but a model against itself gives 0."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        differences = values[..., :, None] - values[..., None, :]
+    diagonal = np.arange(values.shape[-1])
+    differences[..., diagonal, diagonal] = np.where(np.isnan(values), np.nan, 0)
+    return np.asarray(differences)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FixedEffectsResult(Result):
+    """Which model is right, if the same one is right for every subject.
+
+    Arrays are read-only, and start with the batch axes of the input. In those that compare two
+    models, the row's model is over the column's.
+    """
+
+    prior: np.ndarray
+    _sums: np.ndarray
+    _offset: np.ndarray
+
+    @cached_property
+    def group_log_evidence(self) -> Any:
+        """Each model's log evidence, summed over the subjects, (..., K)."""
+        return read_only(self._sums + self._offset[..., None])
+
+    @cached_property
+    def log_bayes_factor(self) -> Any:
+        """Each subject's own log Bayes factors, (..., N, K, K)."""
+        return read_only(_pairwise(self.evidence.values))
+
+    @cached_property
+    def log_group_bayes_factor(self) -> Any:
+        """The sum of the subjects' log Bayes factors, (..., K, K)."""
+        return read_only(_pairwise(self._sums))
+
+    @cached_property
+    def group_bayes_factor(self) -> Any:
+        """The group Bayes factors, (..., K, K). Past 1e308 they are inf; the logarithms hold."""
+        with np.errstate(over="ignore"):
+            return read_only(np.exp(self.log_group_bayes_factor))
+
+    @cached_property
+    def log_posterior_probability(self) -> Any:
+        """The logarithm of each model's posterior probability, (..., K)."""
+        return read_only(log_softmax(self._sums + np.log(self.prior), axis=-1))
+
+    @cached_property
+    def posterior_probability(self) -> Any:
+        """Each model's posterior probability, (..., K)."""
+        return read_only(np.exp(self.log_posterior_probability))
+
+    def _positive_evidence(self, model: int) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of subjects with positive evidence for, and against, one model."""
+        values = self.evidence.values
+        with np.errstate(invalid="ignore", over="ignore"):
+            margin = values[..., model, None] - values
+        return (margin > _LOG_POSITIVE_EVIDENCE).sum(-2), (margin < -_LOG_POSITIVE_EVIDENCE).sum(-2)
+
+    @cached_property
+    def positive_evidence_count(self) -> Any:
+        """The number of subjects whose Bayes factor is above 3, (..., K, K)."""
+        rows = [self._positive_evidence(model)[0] for model in range(len(self.names))]
+        return read_only(np.stack(rows, axis=-2))
+
+    @cached_property
+    def positive_evidence_ratio(self) -> Any:
+        """The count over its transpose, (..., K, K): inf for n : 0, and NaN for 0 : 0."""
+        count = self.positive_evidence_count
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return read_only(count / np.swapaxes(count, -1, -2))
+
+    @cached_property
+    def _against_best(self) -> np.ndarray:
+        best = self.log_posterior_probability.argmax(axis=-1)[..., None]
+        return np.asarray(self._sums - np.take_along_axis(self._sums, best, axis=-1))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each model. The Bayes factor is against the most probable one."""
+        return self._frame(
+            {
+                "group_log_evidence": self.group_log_evidence,
+                "log_group_bayes_factor": self._against_best,
+                "posterior_probability": self.posterior_probability,
+            }
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The group's fields, as strict JSON can hold them: NaN and the infinities become None."""
+        return dict(text.plain({name: getattr(self, name) for name in _JSON_FIELDS.split()}))
+
+    def verdict(self) -> str:
+        """The most probable model of a single table against the next, in a sentence."""
+        best, second = np.argsort(-self.log_posterior_probability, kind="stable")[:2]
+        ahead, behind = (count[second] for count in self._positive_evidence(best))
+        is_tied = self.log_posterior_probability[best] == self.log_posterior_probability[second]
+        return (
+            f"Fixed effects: {self.names[best]} {'ties for' if is_tied else 'has'} the highest "
+            f"posterior probability, {text.probability(self.posterior_probability[best])}. Against "
+            f"{self.names[second]}, the group Bayes factor is "
+            f"{text.factor(-self._against_best[second])} and the positive evidence ratio "
+            f"{ahead}:{behind}."
+        )
+
+    def report(self) -> Report:
+        heading = [self._size(), self._dropped_note()]
+        columns = {"model": list(self.names)}
+        if self.batch_shape:
+            means = self.posterior_probability.reshape(-1, len(self.names)).mean(axis=0)
+            columns["mean posterior probability"] = [text.probability(mean) for mean in means]
+            columns["tables won"] = self._wins(self.log_posterior_probability)
+            return Report(heading, columns, [])
+        columns["group log evidence"] = [f"{total:.2f}" for total in self.group_log_evidence]
+        columns["Bayes factor over best"] = [text.factor(ratio) for ratio in self._against_best]
+        columns["posterior probability"] = [text.probability(p) for p in self.posterior_probability]
+        return Report(heading, columns, [self.verdict()])

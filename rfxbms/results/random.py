@@ -1,0 +1,214 @@
+"""The result of a random-effects analysis."""
+
+import dataclasses
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import expit
+
+from rfxbms.core.frequencies import DirichletMixture
+from rfxbms.engines.solution import Solution
+from rfxbms.evidence.arguments import number_between
+from rfxbms.results import text, wording
+from rfxbms.results.base import Report, Result, read_only
+from rfxbms.results.intervals import equal_tailed
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Intervals are worked out for so many mixture weights at a time, which bounds memory.
+_WEIGHTS_AT_ONCE = 2**20
+
+_JSON_FIELDS = (
+    "names subjects dropped method prior converged num_draws expected_frequency "
+    "likeliest_frequency exceedance_probability protected_exceedance_probability standard_error "
+    "omnibus_risk omnibus_risk_standard_error log_evidence log_evidence_standard_error "
+    "null_log_evidence alpha attribution"
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RandomEffectsResult(Result):
+    """The posterior over the models' frequencies in the population.
+
+    Arrays are float64 and read-only, and start with the batch axes of the input. Each is worked
+    out on first use.
+    """
+
+    solution: Solution
+
+    def _shaped(self, values: Any) -> Any:
+        return read_only(np.reshape(values, (*self.batch_shape, *values.shape[1:])))
+
+    def _monte_carlo(self, field: str, *shape: int, dtype: type = float) -> Any:
+        if self.solution.monte_carlo is None:
+            return read_only(np.zeros((*self.batch_shape, *shape), dtype))
+        return self._shaped(getattr(self.solution.monte_carlo, field))
+
+    @property
+    def method(self) -> str:
+        """The method that ran."""
+        return self.solution.method
+
+    @property
+    def prior(self) -> np.ndarray:
+        """The prior count α₀ of each model, (K,)."""
+        return np.asarray(read_only(self.solution.prior))
+
+    @property
+    def converged(self) -> bool:
+        """Whether every table reached the method's stated accuracy."""
+        return bool(self.solution.converged.all())
+
+    @cached_property
+    def expected_frequency(self) -> Any:
+        """The posterior mean of each frequency, (..., K)."""
+        return self._shaped(self.solution.expected_frequency)
+
+    @cached_property
+    def likeliest_frequency(self) -> Any:
+        """The posterior's mode, (..., K). It is NaN where the density is unbounded or flat."""
+        return self._shaped(self.solution.likeliest_frequency())
+
+    @cached_property
+    def exceedance_probability(self) -> Any:
+        """The probability that each model is the most frequent, (..., K)."""
+        return self._shaped(self.solution.exceedance_probability)
+
+    @cached_property
+    def omnibus_risk(self) -> Any:
+        """The posterior probability that all models are equally frequent, at even prior odds."""
+        return self._shaped(expit(-np.asarray(self.solution.log_evidence.over_null)))
+
+    @cached_property
+    def protected_exceedance_probability(self) -> Any:
+        """The exceedance probability, allowing for the omnibus risk, (..., K)."""
+        risk = np.expand_dims(self.omnibus_risk, -1)
+        return read_only(self.exceedance_probability * (1 - risk) + risk / len(self.names))
+
+    @cached_property
+    def log_evidence(self) -> Any:
+        """log p(y | frequencies may differ). For `vb` it is the free energy, a lower bound."""
+        return self._shaped(self.solution.log_evidence.null + self.solution.log_evidence.over_null)
+
+    @cached_property
+    def null_log_evidence(self) -> Any:
+        """log p(y | all frequencies are equal)."""
+        return self._shaped(self.solution.log_evidence.null)
+
+    @cached_property
+    def attribution(self) -> Any:
+        """Each subject's probability of each model, (..., N, K). NaN where a batch dropped them."""
+        shares = self.solution.attribution()
+        if self.dropped:
+            shares = np.where(np.isnan(self.solution.tables), np.nan, shares)
+        return self._shaped(shares)
+
+    @cached_property
+    def alpha(self) -> Any:
+        """The parameters of the posterior Dirichlet for `vb`, (..., K). None for other methods."""
+        return None if self.solution.alpha is None else self._shaped(self.solution.alpha)
+
+    @cached_property
+    def posterior(self) -> DirichletMixture:
+        """The whole posterior, with normalised weights."""
+        mixture = self.solution.posterior(slice(None))
+        alpha = self._shaped(mixture.alpha) if mixture.alpha.ndim == 3 else mixture.alpha
+        return DirichletMixture(self._shaped(mixture.log_weights), alpha)
+
+    @cached_property
+    def standard_error(self) -> Any:
+        """The Monte Carlo error of each exceedance probability; zero if nothing was sampled."""
+        return self._monte_carlo("exceedance_error", len(self.names))
+
+    @cached_property
+    def omnibus_risk_standard_error(self) -> Any:
+        """The Monte Carlo error of the omnibus risk."""
+        return self._monte_carlo("omnibus_risk_error")
+
+    @cached_property
+    def log_evidence_standard_error(self) -> Any:
+        """The Monte Carlo error of the log evidence."""
+        return self._monte_carlo("log_evidence_error")
+
+    @cached_property
+    def num_draws(self) -> Any:
+        """The draws that the estimates rest on; zero if nothing was sampled."""
+        return self._monte_carlo("num_draws", dtype=int)
+
+    @cached_property
+    def _intervals(self) -> dict[float, np.ndarray]:
+        return {}
+
+    def interval(self, prob: float = 0.95) -> np.ndarray:
+        """The equal-tailed credible interval of each frequency: lower and upper, (..., K, 2)."""
+        prob = number_between("prob", prob, 0, 1)
+        if prob not in self._intervals:
+            step = max(_WEIGHTS_AT_ONCE // self.solution.num_components, 1)
+            limits = [
+                equal_tailed(self.solution.posterior(slice(start, start + step)), prob)
+                for start in range(0, len(self.solution.tables), step)
+            ]
+            self._intervals[prob] = self._shaped(np.concatenate(limits))
+        return self._intervals[prob]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each model, with the 95% credible interval of its frequency."""
+        return self._frame(
+            {
+                "expected_frequency": self.expected_frequency,
+                "interval_lower": self.interval()[..., 0],
+                "interval_upper": self.interval()[..., 1],
+                "likeliest_frequency": self.likeliest_frequency,
+                "exceedance_probability": self.exceedance_probability,
+                "protected_exceedance_probability": self.protected_exceedance_probability,
+                "standard_error": self.standard_error,
+            }
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field but `posterior`, as strict JSON can hold it: NaN becomes None."""
+        fields = {name: getattr(self, name) for name in _JSON_FIELDS.split()}
+        return dict(text.plain({**fields, "interval": self.interval()}))
+
+    def report(self) -> Report:
+        heading = [self._size(), self._dropped_note(), wording.method(self.solution)]
+        if not self.converged:
+            heading.append(f"NOT CONVERGED: {wording.shortfall(self.solution)}.")
+        return Report(heading, *(self._batch_summary() if self.batch_shape else self._summary()))
+
+    def _summary(self) -> tuple[dict[str, list[str]], list[str]]:
+        def shown(values: np.ndarray) -> list[str]:
+            return [text.probability(value) for value in values]
+
+        is_sampled = self.solution.monte_carlo is not None
+        columns = {
+            "model": list(self.names),
+            "EF": shown(self.expected_frequency),
+            "95% interval": [f"{low:.3f} to {high:.3f}" for low, high in self.interval()],
+            "LF": shown(self.likeliest_frequency),
+            "EP": shown(self.exceedance_probability),
+            **({"SE of EP": shown(self.standard_error)} if is_sampled else {}),
+            "protected EP": shown(self.protected_exceedance_probability),
+        }
+        notes = [wording.LEGEND]
+        if np.isnan(self.likeliest_frequency).any():
+            notes.append(wording.no_mode(self.prior if self.alpha is None else self.alpha))
+        error = f" (standard error {self.omnibus_risk_standard_error:.4f})" if is_sampled else ""
+        notes.append(f"Omnibus risk: {text.small_probability(self.omnibus_risk)}{error}")
+        return columns, [*notes, wording.high_risk(self.omnibus_risk)]
+
+    def _batch_summary(self) -> tuple[dict[str, list[str]], list[str]]:
+        def mean(values: np.ndarray) -> list[str]:
+            return [text.probability(x) for x in values.reshape(-1, len(self.names)).mean(axis=0)]
+
+        columns = {
+            "model": list(self.names),
+            "mean EF": mean(self.expected_frequency),
+            "mean EP": mean(self.exceedance_probability),
+            "mean protected EP": mean(self.protected_exceedance_probability),
+            "tables won": self._wins(self.exceedance_probability),
+        }
+        median = text.small_probability(float(np.median(self.omnibus_risk)))
+        return columns, [wording.LEGEND, f"Median omnibus risk: {median}"]

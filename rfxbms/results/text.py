@@ -1,0 +1,70 @@
+"""Numbers and tables as text, and results as strict JSON."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_WIDTH = 100
+
+
+def probability(value: float, decimals: int = 4) -> str:
+    """A fixed number of decimals."""
+    return "NaN" if math.isnan(value) else f"{value:.{decimals}f}"
+
+
+def small_probability(value: float) -> str:
+    """Four decimals, or two digits where those would show nothing."""
+    return f"{value:.1e}" if 0 < value < 1e-4 else probability(value)
+
+
+def factor(log_value: float) -> str:
+    """A Bayes factor from its natural logarithm, however far past float64 it is."""
+    if not math.isfinite(log_value):
+        return "undefined" if math.isnan(log_value) else "infinite" if log_value > 0 else "0"
+    power = log_value / math.log(10)
+    if -3 <= power < 3:
+        return f"{math.exp(log_value):.4g}"
+    return "10^" + f"{power:.2f}".rstrip("0").rstrip(".")
+
+
+def printable(label: str) -> str:
+    """A user's label, with line breaks and terminal codes shown as escapes."""
+    return label if label.isprintable() else repr(label)[1:-1]
+
+
+def table(columns: Mapping[str, Sequence[str]]) -> str:
+    """Align the first column to the left, and the others to the right."""
+    aligned = []
+    for position, (head, cells) in enumerate(columns.items()):
+        texts = [printable(text) for text in (head, *cells)]
+        width = max(map(len, texts))
+        aligned.append([text.rjust(width) if position else text.ljust(width) for text in texts])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*aligned, strict=True))
+
+
+def paragraph(*sentences: str) -> str:
+    """The sentences that are not empty, wrapped."""
+    text = printable(" ".join(filter(None, sentences)))
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def blocks(*parts: str) -> str:
+    """The parts that are not empty, with blank lines between them."""
+    return "\n\n".join(filter(None, parts))
+
+
+def plain(value: Any) -> Any:
+    """Lists and Python numbers that JSON can hold. NaN and the infinities become None."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic | float):
+        array = np.asarray(value)
+        if array.dtype.kind == "f":
+            return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
+        return array.tolist()
+    return value

@@ -1,0 +1,59 @@
+"""The sentences that explain a random-effects result."""
+
+import numpy as np
+
+from rfxbms.engines.solution import Solution
+from rfxbms.errors import listing
+
+LEGEND = "EF: expected frequency. LF: likeliest frequency. EP: exceedance probability."
+
+# Above this, the Bayes factor for differing frequencies is under 3, the usual bar for evidence.
+HIGH_RISK = 0.25
+
+_METHODS = {
+    "exact": "the true posterior",
+    "gibbs": "the true posterior, sampled",
+    "vb": "the variational approximation",
+}
+
+
+def prior(counts: np.ndarray) -> str:
+    """The prior counts, once if they are all the same."""
+    if (counts == counts[0]).all():
+        return f"prior count {counts[0]:.4g}"
+    return f"prior counts {listing([f'{count:.4g}' for count in counts])}"
+
+
+def method(solution: Solution) -> str:
+    """The method and its settings."""
+    draws = solution.monte_carlo
+    effort = f", {draws.num_draws.sum():,} draws" if draws else ""
+    return (
+        f"Method: {solution.method} ({_METHODS[solution.method]}{effort}), {prior(solution.prior)}"
+    )
+
+
+def shortfall(solution: Solution) -> str:
+    """What a method did not reach, and in how many tables."""
+    total, failed = len(solution.converged), int((~solution.converged).sum())
+    return (f"in {failed:,} of {total:,} tables, " if total > 1 else "") + solution.shortfall()
+
+
+def no_mode(alpha: np.ndarray) -> str:
+    """Why the likeliest frequency is NaN, given the posterior's or the prior's counts."""
+    if (alpha < 1).any():
+        return (
+            "LF is NaN because there is no mode: with a count (alpha) below 1, the density is "
+            "unbounded as that frequency nears 0."
+        )
+    return "LF is NaN because there is no single mode: the density is flat."
+
+
+def high_risk(risk: float) -> str:
+    """What a high omnibus risk means, or nothing if it is low."""
+    if risk <= HIGH_RISK:
+        return ""
+    return (
+        "The risk is high: the models may all be equally frequent, so any lead in EP may be "
+        "chance, and the protected EP is the one to report."
+    )
