@@ -17,6 +17,9 @@ _SUBJECT_NAME = re.compile(f"({_PERSON})({_LABEL})?|[ps]?id|({_LABEL})({_PERSON}
 _ROW_NUMBER_NAME = re.compile(r"|unnamed\d+|index|idx|row(names?)?|level0")
 _MODEL_NAME = re.compile(f"models?({_LABEL})?")
 
+# A cell such as "(12.5)" or "tensor(-12.5)" is a number that cannot be read, and not a label.
+_FRACTION = re.compile(r"(?<![\w.:])\d+[.,]\d+(?![\d.])")
+
 # A shorter run of whole numbers can be chance.
 _FEWEST_ROWS_TO_JUDGE = 5
 
@@ -74,7 +77,7 @@ class Column:
         texts = [
             text for text in map(str, self.series.dropna().unique()) if not cells.is_missing(text)
         ]
-        return bool(texts) and not any(map(cells.is_number, texts))
+        return bool(texts) and not any(cells.is_number(t) or _FRACTION.search(t) for t in texts)
 
     def labels(self) -> tuple[str, ...]:
         """The cells as text. A missing one is empty."""

@@ -1,0 +1,1 @@
+"""Speed, memory and calibration, each beside its target. Run `python -m benchmarks`."""

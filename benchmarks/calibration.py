@@ -1,0 +1,43 @@
+"""Whether the sampler's stated errors are honest."""
+
+import numpy as np
+
+import rfxbms
+from benchmarks.measure import Row, simulate
+
+NUM_RUNS = 400
+
+
+def hard_tables():
+    rng = np.random.default_rng(1)
+    twins = simulate((60, 2), 3.0, seed=3)[:, [0, 0, 1, 1]] + rng.normal(0, 0.02, (60, 4))
+    yield "60 × 4, moderate evidence", rng.normal(0, 1.5, (60, 4)), 1.0
+    yield "60 × 4, near-duplicate models", twins, 1.0
+    yield "60 × 4, near-duplicate models, α₀ = 1/16", twins, 1 / 16
+    yield "60 × 4, α₀ = 1/16", rng.normal(0, 1.5, (60, 4)), 1 / 16
+    weak = rng.normal(0, 0.1, (1000, 3))
+    yield "1,000 × 3, weak evidence", weak, 1.0
+    yield "1,000 × 3, weak evidence, α₀ = 1/16", weak, 1 / 16
+
+
+def coverage():
+    """Each copy of a table in a batch has its own random numbers."""
+    for label, table, prior in hard_tables():
+        truth = rfxbms.random_effects(table, prior=prior, method="exact")
+        copies = np.broadcast_to(table, (NUM_RUNS, *table.shape))
+        runs = rfxbms.random_effects(copies, prior=prior, method="gibbs")
+        best = truth.exceedance_probability.argmax()
+        scores = {
+            "EP": (runs.exceedance_probability - truth.exceedance_probability)[:, best]
+            / runs.standard_error[:, best],
+            "log evidence": (runs.log_evidence - truth.log_evidence)
+            / runs.log_evidence_standard_error,
+        }
+        covered = {name: np.mean(np.abs(score) < 1.96) for name, score in scores.items()}
+        lowest = 0.95 - 3 * np.sqrt(0.95 * 0.05 / NUM_RUNS)
+        yield Row(
+            f"`gibbs`, ±1.96 standard errors in {NUM_RUNS} runs, {label}",
+            "; ".join(f"{name} **{share:.1%}**" for name, share in covered.items()),
+            f"95% (≥ {lowest:.1%})",
+            min(covered.values()) >= lowest,
+        )
