@@ -19,6 +19,7 @@ from rfxbms.core import tally as tallies
 from rfxbms.core.frequencies import exceedance_probability
 from rfxbms.core.likelihood import Centred, LogEvidence, against_null, centre, omnibus_risk_error
 from rfxbms.core.proposal import Proposal, fit_proposal, similarity
+from rfxbms.core.quadrature import MOST_SUBJECTS_ON_SHARED_GRID, count_exceedance
 from rfxbms.core.sweep import Study, Sweep, attribution_sum, sweep
 from rfxbms.core.tally import Tally
 
@@ -84,9 +85,13 @@ def _study(tables: Centred, prior: Array) -> Study:
     return Study(jnp.exp(tables.log_likelihood), tables.present, prior)
 
 
+def _side_by_side(counts: Array) -> Array:
+    """From (draws, K, chains) to (K, draws × chains)."""
+    return jnp.moveaxis(counts, 1, 0).reshape(counts.shape[1], -1)
+
+
 def _refit(study: Study, counts: Array) -> Proposal:
-    draws = jnp.moveaxis(counts, 1, 0).reshape(len(study.prior), -1)
-    return fit_proposal(draws, study.prior, similarity(study.likelihood))
+    return fit_proposal(_side_by_side(counts), study.prior, similarity(study.likelihood))
 
 
 def start_run(
@@ -104,7 +109,7 @@ def start_run(
     counts = jnp.tile(own[:, None] * (jnp.arange(num_chains) % 2), (DRAWS_PER_ROUND, 1, 1))
     shapes = jax.eval_shape(lambda: _refit(study, counts))
     proposal = jax.tree.map(jnp.zeros_like, shapes)
-    _, tally = jax.eval_shape(lambda: _round(key, study, proposal, counts, 1, 0.0, True))
+    _, tally = jax.eval_shape(lambda: _round(key, study, proposal, counts, 1, 0.0, True, False))
     return Run(
         key=key,
         counts=counts,
@@ -129,6 +134,7 @@ def _round(
     thinning: Array | int,
     log_pivot: Array | float,
     is_warm_up: Array | bool,
+    has_even_prior: bool,
 ) -> tuple[Array, Tally]:
     """Make one round's draws, and tally them."""
     step = jax.jit(lambda index, n: sweep(jax.random.fold_in(key, index), study, proposal, n))
@@ -144,7 +150,13 @@ def _round(
     (_, attribution), draws = lax.scan(draw, start, jnp.arange(DRAWS_PER_ROUND, dtype=jnp.int32))
 
     def integrate() -> Array:
-        return lax.map(lambda n: exceedance_probability(n.T + study.prior).T, draws.counts).sum(0)
+        size = len(study.present)
+        if not has_even_prior or size > MOST_SUBJECTS_ON_SHARED_GRID:
+            each = lax.map(lambda n: exceedance_probability(n.T + study.prior).T, draws.counts)
+            return each.sum(axis=0)
+        columns = _side_by_side(draws.counts)
+        each = count_exceedance(columns, study.prior[0], most_subjects=size)
+        return each.reshape(len(columns), DRAWS_PER_ROUND, -1).sum(axis=1)
 
     watched = jnp.concatenate([draws.counts, draws.log_likelihood[:, None]], axis=1)
     log_pivot = jnp.where(is_warm_up, draws.log_weight[-1].mean(), log_pivot)
@@ -197,15 +209,27 @@ def advance_run(
     log_evidence: Float[Array, "subjects models"],
     prior: Float[Array, " models"],
     goal: Goal,
+    *,
+    has_even_prior: bool = False,
 ) -> tuple[Run, Estimate]:
-    """Do one round. The estimate means something only where the new run `has_tally`."""
+    """Do one round. The estimate means something only where the new run `has_tally`.
+
+    `has_even_prior` promises that all prior counts are equal, which makes the integrals cheaper.
+    """
     tables = centre(log_evidence)
     study = _study(tables, prior)
     key, round_key = jax.random.split(run.key)
     is_warm_up = run.warm_up_left > 0
     proposal = lax.cond(is_warm_up, lambda: _refit(study, run.counts), lambda: run.proposal)
     counts, latest = _round(
-        round_key, study, proposal, run.counts, run.thinning, run.log_pivot, is_warm_up
+        round_key,
+        study,
+        proposal,
+        run.counts,
+        run.thinning,
+        run.log_pivot,
+        is_warm_up,
+        has_even_prior,
     )
     tally = lax.cond(run.has_tally, lambda: tallies.merge(run.tally, latest), lambda: latest)
     sweeps = run.sweeps + DRAWS_PER_ROUND * run.thinning

@@ -25,7 +25,7 @@ from rfxbms.core.special import log_beta
 _PRECISIONS = (1.0, 0.6, 0.2, 0.0)
 _PRECISION_SHARES = (0.6, 0.2, 0.1, 0.1)
 
-_NUM_HELD_COUNTS = 64
+_NUM_HELD_COUNTS = 44
 
 # With more models than this, a Gaussian hardly ever lands inside the simplex.
 _MOST_MODELS_FOR_GAUSSIAN = 32

@@ -38,6 +38,10 @@ _BEND = (0.0, 0.36, 0.0, 0.1)
 _BEND_WHEN_WIDE = (2.0, 0.86, 0.8, 0.33)
 _WIDE = 16.0
 
+# One grid of so many nodes serves every count vector of up to so many subjects, to about 1e-11.
+_SHARED_NODES = 144
+MOST_SUBJECTS_ON_SHARED_GRID = 256
+
 
 def num_nodes(num_models: int) -> int:
     """The nodes needed for an error under 1e-12: the maximum of many variables is sharper."""
@@ -84,6 +88,10 @@ class _Gammas(NamedTuple):
         x = x[..., None, :]
         return self.alpha * x - self.scale * jnp.expm1(x) + self.offset
 
+    def log_density(self, x: Array) -> Array:
+        """Each log density at x."""
+        return self._replace(offset=self.offset + log_peak_density(self.alpha)).log_height(x)
+
 
 def _support(gammas: _Gammas) -> tuple[Array, Array]:
     """Limits for the largest x, from Chernoff bounds.
@@ -112,28 +120,53 @@ def _grid(rule: _Rule, lower: Array, upper: Array) -> tuple[Array, Array]:
     return upper - depth, spacing
 
 
+def _on_grid(rule: _Rule, gammas: _Gammas, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """Each variable's P, and its density over P times the spacing. Both are (nodes, K, rows)."""
+    x, spacing = _grid(rule, lower, upper)
+    density = jnp.exp(gammas.log_density(x)) * spacing[:, None]
+    above = jnp.tensordot(rule.running_integral, density, 1, precision="highest")
+    # Rounding can take P to zero or below, far under a variable's bulk.
+    below = jnp.maximum(1 - above, 1e-15)
+    return below, density / below
+
+
 def dirichlet_exceedance(alpha: Float[Array, "*batch models"]) -> Float[Array, "*batch models"]:
     """The probability that each frequency is the largest, under Dir(α)."""
     num_models = alpha.shape[-1]
     rule = _rule(num_nodes(num_models), alpha.dtype)
     gammas = _Gammas.of(alpha.reshape(-1, num_models).T)
     lower, upper = _support(lax.stop_gradient(gammas))
-    x, spacing = _grid(rule, lower, upper)
-    # With the peaks folded into the offsets, heights are log densities.
-    gammas = gammas._replace(offset=gammas.offset + log_peak_density(gammas.alpha))
-
-    density = jnp.exp(gammas.log_height(x)) * spacing[:, None]
-    above = jnp.tensordot(rule.running_integral, density, 1, precision="highest")
-    # Rounding can take P to zero or below, far under a variable's bulk.
-    below = jnp.maximum(1 - above, 1e-15)
-    all_below = below.prod(axis=1, keepdims=True)
-    on_grid = jnp.tensordot(rule.weights, density / below * all_below, 1, precision="highest")
+    below, hazard = _on_grid(rule, gammas, lower, upper)
+    integrand = hazard * below.prod(axis=1, keepdims=True)
+    on_grid = jnp.tensordot(rule.weights, integrand, 1, precision="highest")
 
     # Under the floor P_k = density_k / α_k, and model j is the largest in proportion to α_j.
-    floor_mass = jnp.exp((gammas.log_height(lower) - jnp.log(gammas.alpha)).sum(axis=0))
+    floor_mass = jnp.exp((gammas.log_density(lower) - jnp.log(gammas.alpha)).sum(axis=0))
     under_floor = jnp.where(lower <= _FLOOR, floor_mass, 0) * gammas.alpha / gammas.alpha.sum(0)
 
     total = on_grid + under_floor
     # Rounding can pass 1; the gradient must not notice the correction.
     total -= lax.stop_gradient(jnp.maximum(total - 1, 0))
     return total.T.reshape(alpha.shape)
+
+
+def count_exceedance(
+    counts: Float[Array, "models draws"], prior: Float[Array, ""], *, most_subjects: int
+) -> Float[Array, "models draws"]:
+    """`dirichlet_exceedance(prior + n)` for many count vectors n that have the same sum.
+
+    They have only N + 1 shapes among them. So each shape is integrated once, on a grid that is
+    wide enough for all, and what is left for each vector costs almost nothing, whatever K is.
+    """
+    num_subjects, values = counts[:, 0].sum(), jnp.arange(most_subjects + 1, dtype=counts.dtype)
+    rule = _rule(_SHARED_NODES, counts.dtype)
+    gammas = _Gammas.of(prior + jnp.minimum(values, num_subjects)[:, None])
+    # The largest variable is at least the mean of all, and their sum is a gamma variable too.
+    total = _Gammas.of((len(counts) * prior + num_subjects).reshape(1, 1))
+    lower = _support(total)[0] + jnp.log(total.scale / (len(counts) * gammas.scale))
+    below, hazard = (part[..., 0] for part in _on_grid(rule, gammas, lower, _support(gammas)[1]))
+
+    repeats = (counts == values[:, None, None]).sum(axis=1, dtype=jnp.int32).astype(counts.dtype)
+    all_below = jnp.exp(jnp.matmul(jnp.log(below), repeats, precision="highest"))
+    by_count = jnp.matmul(hazard.T * rule.weights, all_below, precision="highest")
+    return jnp.minimum(jnp.take_along_axis(by_count, counts.astype(jnp.int32), axis=0), 1)

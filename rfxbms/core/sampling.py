@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 
-def random_key(seed: int) -> Array:
+def random_key(seed: int | Array) -> Array:
     """A key of the generator that is fastest on a CPU, by a factor of five."""
     return jax.random.key(seed, impl="philox4x32")
 

@@ -69,7 +69,7 @@ def _draw_counts(key: Array, study: Study, r: Array) -> Array:
 
         def walk(left: Array, model: tuple[Array, Array]) -> tuple[Array, Array]:
             left -= model[0][:, None] * model[1]
-            return left, jnp.where(left > 0, 1, jnp.zeros_like(left)).sum(axis=0)
+            return left, (left > 0).sum(axis=0, dtype=jnp.int32)
 
         start = uniform * totals * present[:, None]
         return passed + lax.scan(walk, start, (likelihood.T[:-1], r[:-1]))[1], None

@@ -123,7 +123,7 @@ def variational_posterior(
     def is_moving(point: _Point) -> Array:
         return jnp.abs(point.next_counts - point.counts).max(axis=0) > tolerance
 
-    def advance(state: tuple[_Point, Array, int]) -> tuple[_Point, Array, int]:
+    def advance(state: tuple[_Point, Array, Array]) -> tuple[_Point, Array, Array]:
         point, longest, count = state
         if iteration is Iteration.EXTRAPOLATED:
             moved, longest = _extrapolate(evaluate, point, longest)
@@ -136,7 +136,11 @@ def variational_posterior(
     point, _, _ = lax.while_loop(
         lambda state: is_moving(state[0]).any() & (state[2] < MAX_ITERATIONS),
         advance,
-        (start._replace(free_energy=jnp.full_like(size, -jnp.inf)), jnp.ones_like(size), 0),
+        (
+            start._replace(free_energy=jnp.full_like(size, -jnp.inf)),
+            jnp.ones_like(size),
+            jnp.array(0),
+        ),
     )
     free_energy = evaluate(point.next_counts).free_energy
     free_energy -= lax.lgamma(prior.sum() + size) + log_beta(prior)

@@ -71,10 +71,7 @@ def _plan(num_subjects: int, size: int, prior: tuple[float, ...]) -> _Plan:
     alpha = counts + np.array(prior)
     alpha.flags.writeable = False
     log_prior = kernels.log_assignment_prior(counts, np.array(prior))
-    statistics: list[Any] = [
-        core.expected_frequency(alpha),
-        over_alpha(core.exceedance_probability, alpha),
-    ]
+    statistics = [alpha / alpha[0].sum(), over_alpha(core.exceedance_probability, alpha)]
     padding = (0, kernels.num_states(size, len(prior)) - len(counts))
     lattice = kernels.Lattice(
         kernels.predecessors(size, len(prior)),

@@ -83,12 +83,17 @@ def _over_group(function: Callable[..., Any], targets: tuple[Any, ...]) -> Calla
 
 
 @functools.cache
-def _compiled(num_chains: int, targets: tuple[Any, ...]) -> tuple[Callable[..., Any], ...]:
+def _compiled(
+    num_chains: int, has_even_prior: bool, targets: tuple[Any, ...]
+) -> tuple[Callable[..., Any], ...]:
     def start_run(index: Array, table: Array, prior: Array, seed: int) -> kernels.Run:
         key = jax.random.fold_in(random_key(seed), index)
         return kernels.start_run(key, table, prior, num_chains=num_chains)
 
-    return _over_group(start_run, targets), _over_group(kernels.advance_run, targets)
+    def advance_run(*arguments: Any) -> tuple[kernels.Run, kernels.Estimate]:
+        return kernels.advance_run(*arguments, has_even_prior=has_even_prior)
+
+    return _over_group(start_run, targets), _over_group(advance_run, targets)
 
 
 class _Outcome(NamedTuple):
@@ -106,7 +111,7 @@ def _sample_group(
 ) -> list[_Outcome]:
     """Run some of the tables side by side. Each one's outcome is taken when it finishes."""
     targets = devices() if settings.group_size > 1 else devices()[:1]
-    start, advance = _compiled(settings.num_chains, targets)
+    start, advance = _compiled(settings.num_chains, bool(np.ptp(prior) == 0), targets)
     padded = pad_rows(indices, settings.group_size)
     group = pad_subjects(tables[padded], padded_size(tables.shape[1]))
     run = start((padded, group), (prior, settings.seed))

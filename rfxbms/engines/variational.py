@@ -53,7 +53,7 @@ def solve(tables: np.ndarray, prior: np.ndarray) -> VariationalSolution:
     return VariationalSolution(
         tables=tables,
         prior=prior,
-        expected_frequency=np.asarray(core.expected_frequency(fit.alpha)),
+        expected_frequency=fit.alpha / fit.alpha.sum(axis=-1, keepdims=True),
         exceedance_probability=over_alpha(core.exceedance_probability, fit.alpha),
         log_evidence=fit.log_evidence,
         converged=fit.converged,

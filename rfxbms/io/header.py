@@ -46,7 +46,7 @@ def _is_text(cell: str) -> bool:
 
 def _is_header(row: Row, numeric_columns: list[int], width: int) -> bool:
     """Whether a row is wide enough, and has names where the data have numbers."""
-    if _filled(row) < max(min(2, width - 1), (width + 1) // 2):
+    if _filled(row) < max(min(2, width), (width + 1) // 2):
         return False
     has_names = any(_is_text(row[k]) for k in numeric_columns if k < len(row))
     has_values = any(cells.is_number(cell) and not cell.isdecimal() for cell in row)

@@ -1,0 +1,108 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import rfxbms
+from rfxbms import ConvergenceWarning, random_effects
+from rfxbms.core.sampling import log_gamma_draws, random_key
+from tests.support import close, needs_shared, noise, published, reference
+
+
+def gibbs(table, **settings):
+    return random_effects(table, method="gibbs", **settings)
+
+
+def test_gamma_draws_follow_their_distribution():
+    shapes = np.array([0.05, 0.7, 1, 2.5, 40, 1e4, 1e9])
+    with jax.enable_x64(True):
+        draws = np.asarray(jax.jit(log_gamma_draws)(random_key(0), np.tile(shapes, (50_000, 1))))
+    for shape, column in zip(shapes, draws.T, strict=True):
+        assert stats.kstest(column, stats.loggamma(shape).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("prior", [1.0, 1e-3, [0.2, 1, 3, 8]])
+def test_every_field_agrees_with_exact(prior):
+    table = noise(14, 4)
+    table[3, 0] = -np.inf
+    result, truth = gibbs(table, prior=prior), random_effects(table, prior=prior)
+    assert result.converged
+    assert 0 < result.standard_error.min() <= result.standard_error.max() <= 0.002
+    assert result.omnibus_risk_standard_error <= 0.01
+    error = np.abs(result.exceedance_probability - truth.exceedance_probability)
+    assert (error < 4 * result.standard_error).all()
+    close(result.log_evidence, truth.log_evidence, 4 * result.log_evidence_standard_error)
+    close(result.omnibus_risk, truth.omnibus_risk, 4 * result.omnibus_risk_standard_error)
+    close(result.expected_frequency, truth.expected_frequency, 0.01)
+    close(result.attribution, truth.attribution, 0.02)
+    close(result.interval(0.5), truth.interval(0.5), 0.02)
+    assert result.attribution[3, 0] == 0
+    close(rfxbms.exceedance_probability(result.posterior), result.exceedance_probability, 1e-10)
+
+
+@needs_shared
+@pytest.mark.parametrize("study", ["frassle2016", "molter-mohr-long"])
+def test_matches_the_reference(study):
+    result, truth = random_effects(published(study)), reference("tables.json")[study]["posterior"]
+    their_error = truth["largest_standard_error"]
+    assert result.method == "gibbs"
+    tolerance = 4 * np.hypot(result.standard_error, their_error["exceedance_probability"])
+    assert (abs(result.exceedance_probability - truth["exceedance_probability"]) < tolerance).all()
+    tolerance = 4 * np.hypot(result.log_evidence_standard_error, their_error["log_evidence"])
+    close(result.log_evidence, truth["log_evidence"], tolerance)
+    close(result.omnibus_risk, truth["omnibus_risk"], 0.001)
+
+
+TWINS = noise(14, 2, scale=4)[:, [0, 0, 1, 1]] + noise(14, 4, scale=0.02, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("table", "prior", "num_runs"),
+    [
+        (noise(14, 4, scale=1), 1.0, 200),
+        (TWINS, 1.0, 200),
+        (TWINS, 1 / 16, 200),
+        (noise(1000, 2, scale=0.05), 1.0, 60),
+    ],
+    ids=["plain", "near-duplicates", "small prior", "many subjects and weak evidence"],
+)
+def test_the_stated_errors_are_honest(table, prior, num_runs):
+    truth = random_effects(table, prior=prior, method="exact")
+    runs = gibbs(np.broadcast_to(table, (num_runs, *table.shape)), prior=prior)
+    assert runs.standard_error.max() <= 0.01
+    best = truth.exceedance_probability.argmax()
+    for scores in (
+        ((runs.exceedance_probability - truth.exceedance_probability) / runs.standard_error)[
+            :, best
+        ],
+        (runs.log_evidence - truth.log_evidence) / runs.log_evidence_standard_error,
+    ):
+        assert abs(scores.mean()) < 4 / np.sqrt(num_runs)
+        assert abs(scores.std() - 1) < 4 / np.sqrt(2 * num_runs)
+
+
+def test_the_seed_decides_the_result():
+    first, again, other = (gibbs(noise(14, 4), seed=seed).to_dict() for seed in (5, 5, 6))
+    assert first == again
+    assert first["exceedance_probability"] != other["exceedance_probability"]
+
+
+def test_a_batch_draws_the_same_posterior_again():
+    batch = noise(3, 14, 4)
+    batch[1, 2:9, 1] = np.nan
+    result, truth = gibbs(batch, missing="drop"), random_effects(batch, missing="drop")
+    close(rfxbms.exceedance_probability(result.posterior), result.exceedance_probability, 1e-10)
+    close(result.exceedance_probability, truth.exceedance_probability, 0.04)
+    close(result.interval(), truth.interval(), 0.04)
+
+
+def test_the_target_error_can_be_set():
+    assert gibbs(noise(14, 4), standard_error=0.001).standard_error.max() <= 0.001
+
+
+def test_says_so_when_it_cannot_get_there():
+    with pytest.warns(ConvergenceWarning, match="target 0.0001"):
+        result = gibbs(noise(14, 4), standard_error=1e-4, max_sweeps=50)
+    assert not result.converged
+    assert not result.to_dict()["converged"]
+    assert "NOT CONVERGED" in str(result)
