@@ -1,0 +1,278 @@
+"""What all plots share: colours, sizes, new axes, and labels that stay literal text.
+
+Everything is set on the artists themselves, so that Matplotlib's global settings stay the user's.
+"""
+
+import contextlib
+import functools
+import math
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import font_manager, rcParams
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import Formatter, Locator
+from matplotlib.transforms import ScaledTranslation
+
+from rfxbms.results.text import printable
+
+# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
+BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS
+INK, GREY = "#222222", "#B0B0B0"
+# It darkens steadily from white, so it survives printing in grey.
+SHADES = LinearSegmentedColormap.from_list("rfxbms", ["#FFFFFF", SKY, BLUE, "#06203F"])
+
+FONT_SIZE, TITLE_SIZE = 8, 9  # points
+LINE_HEIGHT = 1.35 * FONT_SIZE / 72  # inches, like all the sizes below
+PLOT_WIDTH, PLOT_HEIGHT, PAGE_WIDTH = 4.2, 3.0, 7.2
+
+# Past this many subjects single ones cannot be made out, so they are drawn in sorted order.
+MOST_UNSORTED = 200
+
+_LETTER_WIDTH = 0.6 * FONT_SIZE / 72
+_LONGEST_NAME, _LONGEST_SUBJECT = 100, 20
+# More rows than this get one line each, or the figure would be twice as tall.
+_MOST_WRAPPED = 30
+# Room for 230 names. A taller figure would be slow to draw and of no use.
+_TALLEST = 40.0
+_TITLE = "_title"
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """A figure that pyplot knows of, so that notebooks and `plt.show()` display it."""
+    import matplotlib.pyplot as plt
+
+    return plt.figure(figsize=(width, height), layout="constrained")
+
+
+def axes(ax: Axes | None, width: float = PLOT_WIDTH, height: float = PLOT_HEIGHT) -> Axes:
+    """The given axes, or those of a new figure of this size, in the common style."""
+    if ax is None:
+        ax = new_figure(width, height).add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.tick_params(labelsize=FONT_SIZE, length=2.5)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.label.set_fontsize(FONT_SIZE)
+        axis.get_offset_text().set_fontsize(FONT_SIZE)
+    return ax
+
+
+def plural(kind: str) -> str:
+    """The plural of a result's `kind`."""
+    return "families" if kind == "family" else f"{kind}s"
+
+
+def shortened(name: str, longest: int = _LONGEST_NAME) -> str:
+    """A name on one line. A long one loses its middle, since names often differ at the end."""
+    name, half = printable(name), (longest - 1) // 2
+    return name if len(name) <= longest else f"{name[:half]}…{name[-half:]}"
+
+
+def _letters(line: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in line)
+
+
+def wrapped(name: str, width: int = 40) -> str:
+    """A name on as few lines of about this many letters as will hold it."""
+    name = shortened(name)
+    if _letters(name) <= width:
+        return name
+    num_lines = math.ceil(_letters(name) / width)
+    step = math.ceil(len(name) / num_lines)
+    # A little slack lets the breaks fall between words.
+    lines = textwrap.wrap(name, step + step // 6, break_long_words=False)
+    if len(lines) > num_lines or max(map(len, lines), default=0) > step + step // 6:
+        lines = [name[start : start + step] for start in range(0, len(name), step)]
+    return "\n".join(lines)
+
+
+def text_size(labels: Sequence[str]) -> tuple[float, float]:
+    """Roughly the width and height, in inches, that hold any one of the labels."""
+    lines = [label.split("\n") for label in labels]
+    letters = max(_letters(line) for label in lines for line in label)
+    return letters * _LETTER_WIDTH, max(map(len, lines)) * LINE_HEIGHT
+
+
+@functools.lru_cache(maxsize=64)
+def _fallback_fonts(letters: frozenset[str], main_font: str) -> tuple[str, ...]:
+    def lacking(path: str, wanted: frozenset[str]) -> frozenset[str]:
+        font = font_manager.get_font(path)
+        return frozenset(letter for letter in wanted if not font.get_char_index(ord(letter)))
+
+    missing, families = lacking(main_font, letters), []
+    for entry in font_manager.fontManager.ttflist:
+        # The Last Resort font claims every letter, but draws only boxes.
+        is_plain = entry.style == "normal" and entry.weight == 400
+        if missing and is_plain and "Last Resort" not in entry.name:
+            # Matplotlib's list of fonts can outlive a font's file.
+            with contextlib.suppress(OSError, RuntimeError):
+                if (rest := lacking(entry.fname, missing)) != missing:
+                    missing = rest
+                    families.append(entry.name)
+    return tuple(families)
+
+
+def literal(labels: Sequence[str]) -> dict[str, Any]:
+    """Text properties that show these labels as they are: no maths, and in fonts that have them."""
+    letters = frozenset(letter for label in labels for letter in label if not letter.isascii())
+    main_font = font_manager.findfont(font_manager.FontProperties())
+    families = [*rcParams["font.family"], *_fallback_fonts(letters, main_font)]
+    return {"parse_math": False, "usetex": False, "fontfamily": families}
+
+
+class _Thinned(Locator):
+    """Ticks at 0, 1, 2..., or at every few of them where the labels would overlap."""
+
+    def __init__(self, count: int, room: float, keep: int) -> None:
+        self._count, self._room, self._keep = count, room, keep
+
+    def __call__(self) -> Any:
+        axis: Any = self.axis
+        low, high = sorted(axis.get_view_interval())
+        box = axis.axes.bbox
+        inches = (box.width if axis.axis_name == "x" else box.height) / axis.axes.figure.dpi
+        step = max(math.ceil((high - low) * self._room / max(inches, 1e-3)), 1)
+        ticks = np.arange(self._keep % step, self._count, step)
+        return ticks[(ticks >= low) & (ticks <= high)]
+
+
+class _Names(Formatter):
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels, self._properties = labels, literal(labels)
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return self._labels[round(x)] if 0 <= round(x) < len(self._labels) else ""
+
+    def format_ticks(self, values: Any) -> list[str]:
+        # Matplotlib makes ticks as it draws, and new ones would read dollar signs as maths.
+        axis: Any = self.axis
+        for tick in axis.get_major_ticks(len(values)):
+            tick.label1.update(self._properties)
+            tick.label2.update(self._properties)
+        return [self(value) for value in values]
+
+
+def _are_upright(labels: Sequence[str]) -> bool:
+    return max(map(_letters, labels)) > 3
+
+
+def name_ticks(axis: Axis, labels: Sequence[str], keep: int = 0) -> None:
+    """Label positions 0, 1, 2... literally. Where not all fit, `keep` is among those shown."""
+    width, room = text_size(labels)
+    if getattr(axis, "axis_name", "") == "x":
+        if _are_upright(labels):
+            axis.set_tick_params(labelrotation=90)
+        else:
+            room = width + _LETTER_WIDTH
+    axis.set_major_locator(_Thinned(len(labels), room, keep))
+    axis.set_major_formatter(_Names(labels))
+    axis.set_tick_params(which="minor", length=0)
+
+
+def row_labels(names: Sequence[str]) -> list[str]:
+    """The labels of a plot that has a row for each name."""
+    return [wrapped(name) if len(names) <= _MOST_WRAPPED else shortened(name) for name in names]
+
+
+def rows_size(names: Sequence[str]) -> tuple[float, float]:
+    """The size of a figure that has a row for each name."""
+    width, height = text_size(row_labels(names))
+    return PLOT_WIDTH + width, min(1.3 + max(len(names) * (height + 0.015), 0.9), _TALLEST)
+
+
+def name_rows(ax: Axes, names: Sequence[str], keep: int = 0) -> None:
+    """Give the axes a row for each name, from the top down."""
+    name_ticks(ax.yaxis, row_labels(names), keep)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+
+
+def subject_labels(subjects: Sequence[str]) -> list[str]:
+    """The labels of a plot that has a column for each subject."""
+    return [shortened(subject, _LONGEST_SUBJECT) for subject in subjects]
+
+
+def subjects_height(subjects: Sequence[str]) -> float:
+    """The height that the subjects' labels add by being upright."""
+    labels = subject_labels(subjects[: MOST_UNSORTED + 1])
+    is_upright = len(subjects) <= MOST_UNSORTED and _are_upright(labels)
+    return text_size(labels)[0] - LINE_HEIGHT if is_upright else 0.0
+
+
+def subject_columns(ax: Axes, subjects: Sequence[str], sorted_by: str) -> None:
+    """Give the axes a column for each subject: by name, or by rank if they are sorted."""
+    ax.set_xlim(-0.5, len(subjects) - 0.5)
+    if len(subjects) > MOST_UNSORTED:
+        ax.set_xlabel(f"{len(subjects):,} subjects, sorted by {sorted_by}")
+    else:
+        name_ticks(ax.xaxis, subject_labels(subjects))
+        ax.set_xlabel("Subject")
+
+
+def title(ax: Axes, text: str, converged: bool = True, pad: float = 6) -> None:
+    """Set the title. The warning is apart from it, so that it outlives a user's own title."""
+    heading = ax.set_title(text, loc="left", fontsize=TITLE_SIZE, pad=pad, **literal([text]))
+    heading.set_label(_TITLE)
+    if not converged:
+        ax.annotate(
+            "NOT CONVERGED",
+            (0, 1),
+            (0, 3),
+            xycoords=heading,
+            textcoords="offset points",
+            va="bottom",
+            color=RED,
+            fontsize=TITLE_SIZE,
+            fontweight="bold",
+            annotation_clip=False,
+        )
+
+
+def title_of(ax: Axes) -> Text:
+    """The artist that `title` set."""
+    return next(item for item in ax.findobj(Text) if item.get_label() == _TITLE)
+
+
+def legend(
+    ax: Axes, handles: Sequence[Artist], labels: Sequence[str], columns: int, drop: float = 0.0
+) -> None:
+    """A literal legend under the axes, where it hides no data, and `drop` inches further down."""
+    below = ScaledTranslation(0, -0.42 - drop, ax.figure.dpi_scale_trans)
+    # Some versions of Matplotlib leave out labels that start with "_", so the text comes later.
+    box = ax.legend(
+        handles,
+        ["label"] * len(labels),
+        loc="upper left",
+        bbox_to_anchor=(0, 0),
+        bbox_transform=ax.transAxes + below,
+        ncols=columns,
+        frameon=False,
+        fontsize=FONT_SIZE,
+        borderaxespad=0,
+        borderpad=0,
+        columnspacing=1.0,
+        handlelength=1.8,
+        handletextpad=0.5,
+    )
+    for item, label in zip(box.get_texts(), labels, strict=True):
+        item.set(text=label, **literal([label]))
+
+
+def colour_bar(ax: Axes, shades: ScalarMappable, label: str, extend: str = "neither") -> None:
+    """A colour bar beside the axes, at the top of tall ones."""
+    inches = ax.bbox.height / ax.figure.dpi
+    bar = ax.figure.colorbar(
+        shades, ax=ax, shrink=min(2 / inches, 1), anchor=(0, 1), pad=0.03, aspect=16, extend=extend
+    )
+    bar.set_label(label, fontsize=FONT_SIZE)
+    bar.ax.tick_params(labelsize=FONT_SIZE, length=2.5)
+    bar.ax.yaxis.get_offset_text().set_fontsize(FONT_SIZE)
