@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 from rfxbms.errors import ConvergenceWarning, InputError
 
 if TYPE_CHECKING:
-    from rfxbms import core
+    from rfxbms import core, plots
+    from rfxbms.checking import CrossCheck, cross_check
     from rfxbms.core.frequencies import DirichletMixture
+    from rfxbms.draws import Draws
     from rfxbms.evidence.table import Evidence
     from rfxbms.frequencies import exceedance_probability, expected_frequency, likeliest_frequency
     from rfxbms.io.read import read_evidence
+    from rfxbms.model import hierarchy
     from rfxbms.results.fixed import FixedEffectsResult
     from rfxbms.results.random import RandomEffectsResult
     from rfxbms.selection import fixed_effects, random_effects
@@ -19,23 +22,32 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ConvergenceWarning",
+    "CrossCheck",
     "DirichletMixture",
+    "Draws",
     "Evidence",
     "FixedEffectsResult",
     "InputError",
     "RandomEffectsResult",
     "core",
+    "cross_check",
     "exceedance_probability",
     "expected_frequency",
     "fixed_effects",
+    "hierarchy",
     "likeliest_frequency",
+    "plots",
     "random_effects",
     "read_evidence",
 ]
 
 # Names are imported on first use, since JAX and pandas take a second to load.
-_SUBPACKAGES = ("core",)
+_SUBPACKAGES = ("core", "plots")
 _HOMES = {
+    "CrossCheck": "checking",
+    "cross_check": "checking",
+    "Draws": "draws",
+    "hierarchy": "model",
     "DirichletMixture": "core.frequencies",
     "Evidence": "evidence.table",
     "FixedEffectsResult": "results.fixed",

@@ -1,4 +1,4 @@
-"""The three frequency functions, for α or a mixture of Dirichlets.
+"""The three frequency functions, for α, a mixture of Dirichlets, or bare draws.
 
 Concrete input is checked and computed in float64, and gives NumPy arrays. Under a caller's `jit`,
 `vmap` or `grad`, the input goes straight to `rfxbms.core`, unchecked and in its own precision.
@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import softmax
 
+from rfxbms.core import draws as of_draws
 from rfxbms.core import frequencies as core
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.quadrature import num_nodes
+from rfxbms.draws import Draws
 from rfxbms.errors import InputError
 from rfxbms.evidence.arguments import check_alpha, real_array
 from rfxbms.runtime.batching import map_rows
@@ -26,7 +28,7 @@ def expected_frequency(posterior: Any) -> Any:
 
     Parameters
     ----------
-    posterior : array of shape (..., K), or DirichletMixture
+    posterior : array of shape (..., K), DirichletMixture or Draws
         An array holds the parameters α of a Dirichlet distribution.
 
     Returns
@@ -38,7 +40,7 @@ def expected_frequency(posterior: Any) -> Any:
     >>> expected_frequency([6, 3, 1])
     array([0.6, 0.3, 0.1])
     """
-    return _evaluate(core.expected_frequency, posterior)
+    return _evaluate(core.expected_frequency, of_draws.expected_frequency, posterior)
 
 
 def likeliest_frequency(posterior: Any) -> Any:
@@ -46,11 +48,12 @@ def likeliest_frequency(posterior: Any) -> Any:
 
     The result is NaN where there is no such point: the density is unbounded if some α < 1, and
     flat if all α = 1. For a mixture it is the mode of the whole density, found by climbing from
-    the highest few of the components' modes.
+    the highest few of the components' modes. For draws it is the mode of the Dirichlet that has
+    their means and total variance.
 
     Parameters
     ----------
-    posterior : array of shape (..., K), or DirichletMixture
+    posterior : array of shape (..., K), DirichletMixture or Draws
 
     Returns
     -------
@@ -61,15 +64,17 @@ def likeliest_frequency(posterior: Any) -> Any:
     >>> likeliest_frequency([7, 3, 1])
     array([0.75, 0.25, 0.  ])
     """
-    return _evaluate(core.likeliest_frequency, posterior)
+    return _evaluate(core.likeliest_frequency, of_draws.likeliest_frequency, posterior)
 
 
 def exceedance_probability(posterior: Any) -> Any:
     """The probability that each model is more frequent than every other, by quadrature.
 
+    For draws it is the share of them that each model wins.
+
     Parameters
     ----------
-    posterior : array of shape (..., K), or DirichletMixture
+    posterior : array of shape (..., K), DirichletMixture or Draws
 
     Returns
     -------
@@ -80,7 +85,7 @@ def exceedance_probability(posterior: Any) -> Any:
     >>> exceedance_probability([210, 200, 190]).round(6)
     array([0.628147, 0.274296, 0.097557])
     """
-    return _evaluate(core.exceedance_probability, posterior)
+    return _evaluate(core.exceedance_probability, of_draws.exceedance_probability, posterior)
 
 
 def _as_float(values: Any) -> jax.Array:
@@ -88,9 +93,20 @@ def _as_float(values: Any) -> jax.Array:
     return array.astype(jnp.result_type(array, jnp.float32 if array.itemsize < 8 else float))
 
 
-def _evaluate(kernel: Callable[..., Any], posterior: Any) -> Any:
+def _evaluate(kernel: Callable[..., Any], draws_kernel: Callable[..., Any], posterior: Any) -> Any:
     is_mixture = isinstance(posterior, DirichletMixture)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(posterior)):
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(posterior))
+    if isinstance(posterior, Draws):
+        if is_traced:
+            return draws_kernel(_as_float(posterior.values))
+        *batch, size, num_models = posterior.values.shape
+        rows = posterior.values.reshape(-1, size, num_models)
+        return map_rows(draws_kernel, (rows,), values_per_row=rows[0].size).reshape(*batch, -1)
+    if hasattr(posterior, "get_samples") or {"chain", "draw"} <= set(
+        getattr(posterior, "dims", ())
+    ):
+        raise InputError("these are samples, not Dirichlet parameters; wrap them in rfxbms.Draws")
+    if is_traced:
         if is_mixture:
             return kernel(DirichletMixture(*map(_as_float, vars(posterior).values())))
         return kernel(_as_float(posterior))

@@ -32,6 +32,9 @@ def random_effects(
     seed: int = 0,
     standard_error: float | None = None,
     max_sweeps: int | None = None,
+    num_chains: int | None = None,
+    num_draws: int | None = None,
+    num_warmup: int = 1000,
 ) -> RandomEffectsResult:
     """Find how frequent each model is in the population, if subjects may differ in their model.
 
@@ -42,9 +45,10 @@ def random_effects(
         -inf means that a model is impossible for a subject.
     prior : float, vector, mapping or "1/K"
         The Dirichlet prior's count for each model. SPM uses 1, and the VBA toolbox 1/K.
-    method : {"auto", "exact", "gibbs", "vb"}
-        "exact" and "gibbs" give the true posterior, and "auto" takes "exact" where it is
-        affordable. "vb" is the approximation that SPM, VBA and MACS report.
+    method : {"auto", "exact", "gibbs", "nuts", "vb"}
+        "exact", "gibbs" and "nuts" give the true posterior, and "auto" takes "exact" where it is
+        affordable and "gibbs" elsewhere.
+        "vb" is the approximation that SPM, VBA and MACS report.
     missing : {"raise", "drop"}
         What to do about a subject with a NaN. In a batch, each table drops its own.
     seed : int
@@ -54,6 +58,9 @@ def random_effects(
         0.002 for one table and 0.01 for a batch.
     max_sweeps : int, optional
         Where "gibbs" gives up, in sweeps of each chain. The default depends on the table's size.
+    num_chains, num_draws, num_warmup : int, optional
+        For "nuts"; the last two count for each chain. By default there are 4 chains on a CPU, and
+        they run for 2,000 draws, or for up to 16 times as many if they need that to converge.
 
     Returns
     -------
@@ -82,8 +89,10 @@ def random_effects(
     if standard_error is None:
         standard_error = SINGLE_TABLE_ERROR if checked.evidence.values.ndim == 2 else BATCH_ERROR
     standard_error = arguments.number_between("standard_error", standard_error, _SMALLEST_ERROR, 1)
-    if max_sweeps is not None:
-        max_sweeps = arguments.whole_number("max_sweeps", max_sweeps, 1, 10**9)
+    max_sweeps = arguments.optional_number("max_sweeps", max_sweeps, 1, 10**9)
+    num_chains = arguments.optional_number("num_chains", num_chains, 1, 10**4)
+    num_draws = arguments.optional_number("num_draws", num_draws, 8, 10**7)
+    num_warmup = arguments.whole_number("num_warmup", num_warmup, 0, 10**6)
 
     tables = checked.tables
     if method == "auto":
@@ -92,6 +101,12 @@ def random_effects(
     solution: Solution
     if method == "gibbs":
         solution = gibbs.solve(tables, counts, seed, standard_error, max_sweeps)
+    elif method == "nuts":
+        from rfxbms.engines import nuts  # NumPyro takes half a second to import
+
+        solution = nuts.solve(
+            tables, counts, nuts.Settings(seed, num_chains, num_draws, num_warmup)
+        )
     else:
         solution = (exact if method == "exact" else variational).solve(tables, counts)
     if not solution.converged.all():
@@ -132,6 +147,7 @@ def fixed_effects(
     """
     checked = check_evidence(log_evidence, missing)
     weights = arguments.positive_weights(1 if prior is None else prior, checked.evidence.models)
+    weights = weights / weights.max()  # so that their sum is finite
     sums, offset = centred_sums(checked.evidence.values)
     _check_some_model_is_possible(checked, sums)
     return FixedEffectsResult(*checked, read_only(weights / weights.sum()), sums, offset)
@@ -144,6 +160,6 @@ def _check_some_model_is_possible(checked: Checked, sums: np.ndarray) -> None:
         worst = np.nanargmin(checked.evidence.values[table], axis=0)
         cells = [describe_cell(checked.evidence, (*table, i, k)) for k, i in enumerate(worst)]
         raise checked.evidence.error(
-            "fixed effects need one model that is possible for every subject, but each has a -inf: "
+            "fixed effects need one model that is possible for every subject, but each sums to -inf: "
             + listing(cells, separator="; ")
         )

@@ -14,7 +14,7 @@ def comma_list(text: str) -> list[str]:
 
 
 def _prior(text: str) -> Any:
-    if text.replace(" ", "").upper() == "1/K":
+    if "k" in text.lower():
         return text
     try:
         counts = [float(Fraction(item) if "/" in item else item) for item in comma_list(text)]
@@ -81,9 +81,14 @@ def add_analysis(parser: argparse.ArgumentParser) -> None:
         help="gibbs samples until each exceedance probability has at most this error",
     )
     group.add_argument("--max-sweeps", type=int, metavar="N", help="where gibbs gives up")
+    group.add_argument("--num-chains", type=int, metavar="N", help="for nuts (default 4)")
+    group.add_argument("--num-draws", type=int, metavar="N", help="for each chain of nuts")
+    group.add_argument("--num-warmup", type=int, default=1000, metavar="N", help="likewise")
 
 
 def analysis(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `random_effects`."""
     names = ("method", "prior", "missing", "seed", "standard_error", "max_sweeps")
-    return {name: getattr(arguments, name) for name in names}
+    return {
+        name: getattr(arguments, name) for name in (*names, "num_chains", "num_draws", "num_warmup")
+    }

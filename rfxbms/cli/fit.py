@@ -54,8 +54,6 @@ def _analyse(evidence: "Evidence", arguments: argparse.Namespace) -> str:
 
     heading, columns, notes = report = result.report()
     heading[0] += f", read as {evidence.metric}"
-    if evidence.left_out:
-        heading.insert(1, f"Left out: {', '.join(evidence.left_out)}")
     if result.method != "vb":
         usual = rfxbms.random_effects(
             evidence, prior=arguments.prior, missing=arguments.missing, method="vb"

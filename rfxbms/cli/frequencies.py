@@ -12,6 +12,11 @@ def add_commands(commands: Any) -> None:
     summary = "expected, likeliest and exceedance frequencies of a Dirichlet distribution"
     parser = commands.add_parser("frequencies", help=summary, description=summary)
     parser.add_argument("alpha", type=float, nargs="+", metavar="ALPHA", help="one for each model")
+    parser.add_argument(
+        "--cross-check", action="store_true", help="confirm EP by sampling from the Dirichlet"
+    )
+    parser.add_argument("--num-draws", type=int, default=10**6, metavar="N", help="for the check")
+    parser.add_argument("--seed", type=int, default=0, help="for the check")
     shared.add_json(parser)
     parser.set_defaults(run=_run)
 
@@ -30,10 +35,17 @@ def _run(arguments: argparse.Namespace) -> str:
         "EP": rfxbms.exceedance_probability,
     }
     values = {head: function(alpha) for head, function in functions.items()}
+    check = None
+    if arguments.cross_check:
+        check = rfxbms.cross_check(alpha, num_draws=arguments.num_draws, seed=arguments.seed)
     if arguments.json:
         fields = {functions[head].__name__: column for head, column in values.items()}
+        fields |= {"cross_check": check.to_dict()} if check else {}
         return shared.as_json(text.plain({"alpha": alpha, **fields}))
     columns = {"model": list(numbered_models(len(alpha))), "alpha": [f"{a:.10g}" for a in alpha]}
     columns |= {head: [text.probability(x, 6) for x in column] for head, column in values.items()}
     no_mode = wording.no_mode(alpha) if np.isnan(values["LF"]).any() else ""
-    return Report([], columns, [wording.LEGEND, no_mode]).as_text()
+    notes = [wording.LEGEND, no_mode]
+    if check:
+        columns, notes = columns | check.report().columns, [*notes, check.verdict()]
+    return Report([], columns, notes).as_text()

@@ -8,7 +8,9 @@ second case with twice the sweeps between draws. The run ends when its errors ar
 Each draw is a count vector n, and adds the exact exceedance probabilities of Dir(α₀ + n).
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +19,17 @@ from jaxtyping import Float
 
 from rfxbms.core import tally as tallies
 from rfxbms.core.frequencies import exceedance_probability
-from rfxbms.core.likelihood import Centred, LogEvidence, against_null, centre, omnibus_risk_error
-from rfxbms.core.proposal import Proposal, fit_proposal, similarity
+from rfxbms.core.likelihood import (
+    Centred,
+    LogEvidence,
+    Study,
+    against_null,
+    centre,
+    omnibus_risk_error,
+)
+from rfxbms.core.proposal import Proposal, fit_proposal
 from rfxbms.core.quadrature import MOST_SUBJECTS_ON_SHARED_GRID, count_exceedance
-from rfxbms.core.sweep import Study, Sweep, attribution_sum, sweep
+from rfxbms.core.sweep import Sweep, attribution_sum, sweep
 from rfxbms.core.tally import Tally
 
 DRAWS_PER_ROUND = 8
@@ -41,6 +50,10 @@ _FEWEST_DRAWS = 8.0
 _LONGEST_AUTOCORRELATION = 4.0
 _AUTOCORRELATION_SHARE = 0.02
 _LARGEST_DRIFT = 4.0
+
+# A model that holds no subject gains one at a rate in proportion to its prior count. Below this
+# count, a peak that no chain has found yet takes that much longer to rule out.
+_EASY_PRIOR = 1 / 16
 
 
 class Goal(NamedTuple):
@@ -77,21 +90,10 @@ class Estimate(NamedTuple):
     omnibus_risk_error: Array
     attribution: Array
     num_draws: Array
+    r_hat: Array
+    effective_sample_size: Array
     progress: Array  # the draws made, as a share of those that the goal needs
     converged: Array
-
-
-def _study(tables: Centred, prior: Array) -> Study:
-    return Study(jnp.exp(tables.log_likelihood), tables.present, prior)
-
-
-def _side_by_side(counts: Array) -> Array:
-    """From (draws, K, chains) to (K, draws × chains)."""
-    return jnp.moveaxis(counts, 1, 0).reshape(counts.shape[1], -1)
-
-
-def _refit(study: Study, counts: Array) -> Proposal:
-    return fit_proposal(_side_by_side(counts), study.prior, similarity(study.likelihood))
 
 
 def start_run(
@@ -102,14 +104,14 @@ def start_run(
     num_chains: int,
 ) -> Run:
     """Start half of the chains from the prior, and half from each subject's own evidence."""
-    study = _study(centre(log_evidence), prior)
+    study = Study.of(centre(log_evidence), prior)
     num_subjects = len(log_evidence)
     shares = study.likelihood / study.likelihood.sum(axis=1, keepdims=True)
     own = (shares * study.present[:, None]).sum(axis=0)
     counts = jnp.tile(own[:, None] * (jnp.arange(num_chains) % 2), (DRAWS_PER_ROUND, 1, 1))
-    shapes = jax.eval_shape(lambda: _refit(study, counts))
+    shapes = jax.eval_shape(lambda: fit_proposal(tallies.side_by_side(counts), study))
     proposal = jax.tree.map(jnp.zeros_like, shapes)
-    _, tally = jax.eval_shape(lambda: _round(key, study, proposal, counts, 1, 0.0, True, False))
+    _, tally = jax.eval_shape(lambda: _round(key, counts[0], study, proposal, 1, 0.0, True, False))
     return Run(
         key=key,
         counts=counts,
@@ -128,9 +130,9 @@ def start_run(
 
 def _round(
     key: Array,
+    counts: Array,
     study: Study,
     proposal: Proposal,
-    counts: Array,
     thinning: Array | int,
     log_pivot: Array | float,
     is_warm_up: Array | bool,
@@ -138,7 +140,7 @@ def _round(
 ) -> tuple[Array, Tally]:
     """Make one round's draws, and tally them."""
     step = jax.jit(lambda index, n: sweep(jax.random.fold_in(key, index), study, proposal, n))
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, thinning, counts[-1]))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, thinning, counts))
 
     def draw(carry: tuple[Sweep, Array], index: Array) -> tuple[tuple[Sweep, Array], Sweep]:
         state, attribution = carry
@@ -146,7 +148,7 @@ def _round(
         state = lax.fori_loop(first, first + thinning, lambda i, old: step(i, old.counts), state)
         return (state, attribution + attribution_sum(study, state.frequencies)), state
 
-    start = (blank._replace(counts=counts[-1]), jnp.zeros_like(study.likelihood))
+    start = (blank._replace(counts=counts), jnp.zeros_like(study.likelihood))
     (_, attribution), draws = lax.scan(draw, start, jnp.arange(DRAWS_PER_ROUND, dtype=jnp.int32))
 
     def integrate() -> Array:
@@ -154,7 +156,7 @@ def _round(
         if not has_even_prior or size > MOST_SUBJECTS_ON_SHARED_GRID:
             each = lax.map(lambda n: exceedance_probability(n.T + study.prior).T, draws.counts)
             return each.sum(axis=0)
-        columns = _side_by_side(draws.counts)
+        columns = tallies.side_by_side(draws.counts)
         each = count_exceedance(columns, study.prior[0], most_subjects=size)
         return each.reshape(len(columns), DRAWS_PER_ROUND, -1).sum(axis=1)
 
@@ -162,7 +164,7 @@ def _round(
     log_pivot = jnp.where(is_warm_up, draws.log_weight[-1].mean(), log_pivot)
     return draws.counts, Tally(
         length=jnp.asarray(DRAWS_PER_ROUND, counts.dtype),
-        exceedance=lax.cond(is_warm_up, lambda: jnp.zeros_like(counts[0]), integrate),
+        exceedance=lax.cond(is_warm_up, lambda: jnp.zeros_like(counts), integrate),
         watched=watched.sum(axis=0),
         watched_squares=(watched**2).sum(axis=(0, 2)),
         first_watched=watched[0].mean(axis=-1),
@@ -172,12 +174,18 @@ def _round(
 
 
 def _estimate(
-    tally: Tally, tables: Centred, prior: Array, goal: Goal, sweeps: Array, is_mixed: Array
+    tally: Tally,
+    tables: Centred,
+    prior: Array,
+    goal: Goal,
+    sweeps: Array,
+    memory: Array,
+    is_mixed: Array,
 ) -> Estimate:
-    exceedance, error = tallies.exceedance(tally)
-    centred_log_evidence, evidence_error = tallies.log_evidence(tally)
+    exceedance, error = tallies.exceedance(tally, memory)
+    centred_log_evidence, evidence_error = tallies.log_evidence(tally.log_bridge)
     evidence = against_null(tables, centred_log_evidence)
-    num_draws = tallies.num_draws(tally)
+    num_draws, mixing = tallies.num_draws(tally), tallies.mixing(tally)
     is_early = sweeps < _EVIDENCE_BUDGET_SHARE * goal.max_sweeps
     evidence_goal = jnp.where(is_early, _EVIDENCE_ERROR_RATIO * goal.standard_error, jnp.inf)
     risk_error = omnibus_risk_error(evidence.over_null, evidence_error)
@@ -199,6 +207,8 @@ def _estimate(
         omnibus_risk_error=risk_error,
         attribution=tally.attribution / num_draws,
         num_draws=num_draws,
+        r_hat=mixing.r_hat,
+        effective_sample_size=num_draws / jnp.maximum(mixing.autocorrelation_time, 1),
         progress=1 / shortfalls.max(),
         converged=is_mixed & (shortfalls.max() <= 1),
     )
@@ -211,30 +221,37 @@ def advance_run(
     goal: Goal,
     *,
     has_even_prior: bool = False,
+    num_shards: int = 1,
+    spread: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
 ) -> tuple[Run, Estimate]:
     """Do one round. The estimate means something only where the new run `has_tally`.
 
     `has_even_prior` promises that all prior counts are equal, which makes the integrals cheaper.
+    The chains are cut into shards, and `spread` may share `function(shards, rest)` among devices.
     """
     tables = centre(log_evidence)
-    study = _study(tables, prior)
-    key, round_key = jax.random.split(run.key)
+    study = Study.of(tables, prior)
+    keys = jax.random.split(run.key, 1 + num_shards)
     is_warm_up = run.warm_up_left > 0
-    proposal = lax.cond(is_warm_up, lambda: _refit(study, run.counts), lambda: run.proposal)
-    counts, latest = _round(
-        round_key,
-        study,
-        proposal,
-        run.counts,
-        run.thinning,
-        run.log_pivot,
+    proposal = lax.cond(
         is_warm_up,
-        has_even_prior,
+        lambda: fit_proposal(tallies.side_by_side(run.counts), study),
+        lambda: run.proposal,
     )
+
+    one_round = functools.partial(_round, has_even_prior=has_even_prior)
+
+    def over_shards(shards: tuple[Array, Array], rest: tuple[Any, ...]) -> tuple[Array, Tally]:
+        return lax.map(lambda shard: one_round(*shard, *rest), shards)
+
+    shards = (keys[1:], jnp.stack(jnp.split(run.counts[-1], num_shards, axis=-1)))
+    rest = (study, proposal, run.thinning, run.log_pivot, is_warm_up)
+    counts, latest = spread(over_shards)(shards, rest)
+    counts, latest = tallies.side_by_side(counts), tallies.join(latest)
     tally = lax.cond(run.has_tally, lambda: tallies.merge(run.tally, latest), lambda: latest)
     sweeps = run.sweeps + DRAWS_PER_ROUND * run.thinning
 
-    autocorrelation_time, drift = tallies.mixing(tally)
+    autocorrelation_time, drift, _ = tallies.mixing(tally)
     is_slow = (
         autocorrelation_time > _LONGEST_AUTOCORRELATION + _AUTOCORRELATION_SHARE * tally.length
     )
@@ -246,13 +263,14 @@ def advance_run(
     slows_down = restarts & (~is_drifting | (run.restarts % 3 == 2))
     has_tally = ~is_warm_up & ~restarts
 
-    estimate = _estimate(tally, tables, prior, goal, sweeps, is_mixed)
+    memory = jnp.maximum(_EASY_PRIOR / (prior.min() * run.thinning), 1)
+    estimate = _estimate(tally, tables, prior, goal, sweeps, memory, is_mixed)
     return Run(
-        key=key,
+        key=keys[0],
         counts=counts,
         proposal=proposal,
         tally=tally,
-        log_pivot=tallies.log_evidence(tally)[0],
+        log_pivot=tallies.log_evidence(tally.log_bridge)[0],
         warm_up_left=jnp.where(is_warm_up, run.warm_up_left - 1, restarts),
         thinning=jnp.where(slows_down, 2 * run.thinning, run.thinning),
         restarts=run.restarts + restarts,

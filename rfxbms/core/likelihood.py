@@ -25,6 +25,18 @@ class Centred(NamedTuple):
     offset: Float[Array, "*batch"]  # what centring took out of the log evidence
 
 
+class Study(NamedTuple):
+    """One table, and its prior."""
+
+    likelihood: Array  # (N, K): each row's largest value is 1
+    present: Array  # (N,)
+    prior: Array  # (K,)
+
+    @classmethod
+    def of(cls, tables: Centred, prior: Array) -> "Study":
+        return cls(jnp.exp(tables.log_likelihood), tables.present, prior)
+
+
 class LogEvidence(NamedTuple):
     """The evidence for differing frequencies, log p(y | H₁), split so that no digit is lost."""
 
@@ -61,7 +73,7 @@ def omnibus_risk_error(log_bayes_factor: Array, error: Array) -> Array:
 
 
 def attribute(
-    log_evidence: Float[Array, "*batch subjects models"], log_weights: Float[Array, "*batch models"]
+    log_evidence: Float[Array, "... subjects models"], log_weights: Float[Array, "*batch models"]
 ) -> Float[Array, "*batch subjects models"]:
     """Each subject's probability of each model, given the models' weights."""
     scores = log_evidence - log_evidence.max(axis=-1, keepdims=True) + log_weights[..., None, :]

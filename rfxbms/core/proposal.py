@@ -6,6 +6,7 @@ joint share. The approximation is a mixture with one part for each shape that po
 
 - Dirichlets of several widths about the posterior mean, down to the prior, for weak evidence;
 - Dir(α₀ + n) for counts n that the chains held, for the separate peaks of a small α₀;
+- Dir(α₀ + n) with each subject at their own best model, a peak that all chains may have left;
 - a Gaussian, for the narrow ridges of correlated models in a large study.
 
 Chains are on the last axis.
@@ -18,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rfxbms.core.likelihood import Study
 from rfxbms.core.special import log_beta
 
 # The precisions of the central Dirichlets, relative to the one that matches the draws' variance,
@@ -25,7 +27,8 @@ from rfxbms.core.special import log_beta
 _PRECISIONS = (1.0, 0.6, 0.2, 0.0)
 _PRECISION_SHARES = (0.6, 0.2, 0.1, 0.1)
 
-_NUM_HELD_COUNTS = 44
+_OWN_BEST_SHARE = 0.1
+_NUM_HELD_COUNTS = 43
 
 # With more models than this, a Gaussian hardly ever lands inside the simplex.
 _MOST_MODELS_FOR_GAUSSIAN = 32
@@ -50,11 +53,12 @@ def gaussian_size(num_models: int) -> int:
 def _shares(num_models: int) -> np.ndarray:
     """The mixture's weights: the Dirichlets, then the Gaussian."""
     gaussian = 1.0 if gaussian_size(num_models) else 0.0
-    shares = np.r_[_PRECISION_SHARES, np.full(_NUM_HELD_COUNTS, 1 / _NUM_HELD_COUNTS), gaussian]
+    held = np.full(_NUM_HELD_COUNTS, 1 / _NUM_HELD_COUNTS)
+    shares = np.r_[_PRECISION_SHARES, _OWN_BEST_SHARE, held, gaussian]
     return shares / shares.sum()
 
 
-def similarity(likelihood: Array) -> Array:
+def _similarity(likelihood: Array) -> Array:
     """For each pair of models, roughly how often a fresh split of their share is accepted."""
     roots = jnp.sqrt(likelihood)
     overlap = jnp.matmul(roots.T, roots, precision="highest")
@@ -62,8 +66,9 @@ def similarity(likelihood: Array) -> Array:
     return (1 - jnp.eye(len(overlap), dtype=roots.dtype)) / (1 + jnp.maximum(distance, 0))
 
 
-def fit_proposal(counts: Array, prior: Array, similar: Array) -> Proposal:
+def fit_proposal(counts: Array, study: Study) -> Proposal:
     """Fit to counts of shape (K, draws), with the newest draws last."""
+    prior, similar = study.prior, _similarity(study.likelihood)
     alpha = prior[:, None] + counts
     totals = alpha.sum(axis=0)
     means = alpha / totals
@@ -73,7 +78,9 @@ def fit_proposal(counts: Array, prior: Array, similar: Array) -> Proposal:
     variance = (1 - within) * means.var(axis=1) + within * mean * (1 - mean)
     precision = (mean * (1 - mean)).sum() / variance.sum() - 1
     central = jnp.array(_PRECISIONS, mean.dtype)[:, None] * precision * mean - prior
-    extra_counts = jnp.vstack([jnp.maximum(central, 0), counts[:, -_NUM_HELD_COUNTS:].T])
+    is_best = (study.likelihood == 1) & study.present[:, None]
+    own_best = (is_best / jnp.maximum(is_best.sum(axis=1, keepdims=True), 1)).sum(axis=0)
+    extra_counts = jnp.vstack([jnp.maximum(central, 0), own_best, counts[:, -_NUM_HELD_COUNTS:].T])
 
     size = gaussian_size(len(prior))
     head, deviations = mean[:size], (means - mean[:, None])[:size]

@@ -132,7 +132,7 @@ def _on_grid(rule: _Rule, gammas: _Gammas, lower: Array, upper: Array) -> tuple[
 
 def dirichlet_exceedance(alpha: Float[Array, "*batch models"]) -> Float[Array, "*batch models"]:
     """The probability that each frequency is the largest, under Dir(α)."""
-    num_models = alpha.shape[-1]
+    alpha, num_models = alpha.astype(jnp.result_type(alpha, 1.0)), alpha.shape[-1]
     rule = _rule(num_nodes(num_models), alpha.dtype)
     gammas = _Gammas.of(alpha.reshape(-1, num_models).T)
     lower, upper = _support(lax.stop_gradient(gammas))
@@ -141,8 +141,10 @@ def dirichlet_exceedance(alpha: Float[Array, "*batch models"]) -> Float[Array, "
     on_grid = jnp.tensordot(rule.weights, integrand, 1, precision="highest")
 
     # Under the floor P_k = density_k / α_k, and model j is the largest in proportion to α_j.
-    floor_mass = jnp.exp((gammas.log_density(lower) - jnp.log(gammas.alpha)).sum(axis=0))
-    under_floor = jnp.where(lower <= _FLOOR, floor_mass, 0) * gammas.alpha / gammas.alpha.sum(0)
+    log_mass = (gammas.log_density(lower) - jnp.log(gammas.alpha)).sum(axis=0)
+    under_floor = (
+        jnp.exp(jnp.where(lower <= _FLOOR, log_mass, -jnp.inf)) * gammas.alpha / gammas.alpha.sum(0)
+    )
 
     total = on_grid + under_floor
     # Rounding can pass 1; the gradient must not notice the correction.

@@ -12,20 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rfxbms.core import proposal as proposals
-from rfxbms.core.likelihood import log_product
+from rfxbms.core.likelihood import Study, log_product
 from rfxbms.core.proposal import Proposal
 from rfxbms.core.sampling import log_gamma_draws, open_uniform, standard_normal
 
 # Subjects are taken so many at a time, so that a large study's arrays stay in the cache.
 _SUBJECTS_AT_ONCE = 128
-
-
-class Study(NamedTuple):
-    """One table, and its prior."""
-
-    likelihood: Array  # (N, K): each row's largest value is 1
-    present: Array  # (N,)
-    prior: Array  # (K,)
 
 
 class Sweep(NamedTuple):
@@ -59,7 +51,7 @@ def _log_likelihood(study: Study, r: Array) -> Array:
     return lax.scan(add, jnp.zeros_like(r[0]), _in_groups(study)[0])[0]
 
 
-def _draw_counts(key: Array, study: Study, r: Array) -> Array:
+def draw_counts(key: Array, study: Study, r: Array) -> Array:
     """Assign each subject by walking a uniform draw down their row, and count."""
 
     def add(passed: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
@@ -85,6 +77,18 @@ def attribution_sum(study: Study, r: Array) -> Array:
     """Each subject's probability of each model given r, summed over the chains."""
     totals = jnp.matmul(study.likelihood, r, precision="highest")
     return study.likelihood * jnp.matmul(1 / totals, r.T, precision="highest")
+
+
+def frequencies(log_r: Array) -> Array:
+    """r, with a floor that leaves every subject a possible model."""
+    return jnp.maximum(jnp.exp(log_r), jnp.finfo(log_r.dtype).tiny ** 0.9)
+
+
+def weigh(study: Study, proposal: Proposal, log_r: Array, r: Array) -> tuple[Array, Array]:
+    """The log likelihood and the log weight of each column."""
+    log_likelihood = _log_likelihood(study, r)
+    log_density = proposals.log_density_over_prior(proposal, study.prior, log_r, r)
+    return log_likelihood, log_likelihood - log_density
 
 
 def _candidates(
@@ -127,11 +131,10 @@ def sweep(key: Array, study: Study, proposal: Proposal, counts: Array) -> Sweep:
     uniform = open_uniform(uniform_key, (num_uniform, num_chains), counts.dtype)
 
     log_r, is_valid = _candidates(gamma_key, uniform[2:], study, proposal, counts)
-    # The floor leaves every subject a possible model.
-    r = jnp.maximum(jnp.exp(log_r), jnp.finfo(log_r.dtype).tiny ** 0.9)
-    log_likelihood = _log_likelihood(study, r).reshape(-1, num_chains)
-    log_density = proposals.log_density_over_prior(proposal, study.prior, log_r, r)
-    log_weights = log_likelihood - log_density.reshape(-1, num_chains)
+    r = frequencies(log_r)
+    log_likelihood, log_weights = (
+        part.reshape(-1, num_chains) for part in weigh(study, proposal, log_r, r)
+    )
     proposed = jnp.where(is_valid, log_weights[2:], -jnp.inf)
 
     # Metropolis decides on the split. Then the state and the fresh draws compete by weight, which
@@ -144,7 +147,7 @@ def sweep(key: Array, study: Study, proposal: Proposal, counts: Array) -> Sweep:
 
     r = r[:, chosen]
     return Sweep(
-        _draw_counts(counts_key, study, r),
+        draw_counts(counts_key, study, r),
         r,
         log_likelihood.ravel()[chosen],
         log_weights.ravel()[chosen],

@@ -22,7 +22,10 @@ _NEGLIGIBLE_VARIANCE = 0.1
 
 # A region of probability 4 / draws can go unseen, and then adds nothing to the chains' spread.
 # Two standard errors must cover it.
-_UNSEEN_DRAWS = 2.0
+UNSEEN_DRAWS = 2.0
+
+# Many short chains are reported as so many long ones.
+NUM_GROUPS = 4
 
 
 class Tally(NamedTuple):
@@ -53,6 +56,24 @@ def merge(earlier: Tally, later: Tally) -> Tally:
     )
 
 
+def join(shards: Tally) -> Tally:
+    """The tally of several sets of chains that ran side by side, from their stacked tallies."""
+    return Tally(
+        length=shards.length[0],
+        exceedance=side_by_side(shards.exceedance),
+        watched=side_by_side(shards.watched),
+        watched_squares=shards.watched_squares.sum(axis=0),
+        first_watched=shards.first_watched.mean(axis=0),
+        log_bridge=side_by_side(shards.log_bridge),
+        attribution=shards.attribution.sum(axis=0),
+    )
+
+
+def side_by_side(stacked: Array) -> Array:
+    """From (sets, ..., chains) to (..., sets × chains)."""
+    return jnp.moveaxis(stacked, 0, -2).reshape(*stacked.shape[1:-1], -1)
+
+
 def _standard_error(per_chain: Array) -> Array:
     return per_chain.std(axis=-1, ddof=1) / per_chain.shape[-1] ** 0.5
 
@@ -62,28 +83,37 @@ def num_draws(tally: Tally) -> Array:
     return tally.length * tally.watched.shape[-1]
 
 
-def exceedance(tally: Tally) -> tuple[Array, Array]:
-    """Each exceedance probability, and its standard error."""
+def exceedance(tally: Tally, memory: Array) -> tuple[Array, Array]:
+    """Each exceedance probability, and its standard error. `memory` draws count as one try."""
     per_chain = tally.exceedance / tally.length
-    error = jnp.hypot(_standard_error(per_chain), _UNSEEN_DRAWS / num_draws(tally))
+    error = jnp.hypot(
+        _standard_error(per_chain), jnp.minimum(UNSEEN_DRAWS * memory / num_draws(tally), 0.5)
+    )
     return per_chain.mean(axis=-1), error
 
 
-def log_evidence(tally: Tally) -> tuple[Array, Array]:
+def log_evidence(log_bridge: Array) -> tuple[Array, Array]:
     """The log evidence, and its standard error by the delta method."""
-    log_sums = jax.nn.logsumexp(tally.log_bridge, axis=-1)
-    relative = jnp.exp(tally.log_bridge - log_sums[:, None]) * tally.log_bridge.shape[-1]
+    log_sums = jax.nn.logsumexp(log_bridge, axis=-1)
+    relative = jnp.exp(log_bridge - log_sums[:, None]) * log_bridge.shape[-1]
     return log_sums[0] - log_sums[1], _standard_error(relative[0] - relative[1])
 
 
-def mixing(tally: Tally) -> tuple[Array, Array]:
-    """The longest autocorrelation time, in draws, and the largest drift, in standard errors.
+class Mixing(NamedTuple):
+    """How well the chains move, by the worst of the watched quantities."""
 
-    The drift is how far the chains' mean at the first draw lies from their mean over all draws.
-    """
+    autocorrelation_time: Array  # in draws
+    drift: Array  # of the chains' mean at the first draw from their whole mean, in standard errors
+    r_hat: Array  # nested: between NUM_GROUPS groups of chains (Margossian et al. 2024)
+
+
+def mixing(tally: Tally) -> Mixing:
+    """Compare the spread between chains with that within them."""
     per_chain = tally.watched / tally.length
     mean = per_chain.mean(axis=-1)
     variance = tally.watched_squares / num_draws(tally) - mean**2 + _NEGLIGIBLE_VARIANCE
     autocorrelation_time = tally.length * per_chain.var(axis=-1, ddof=1) / variance
     drift = jnp.abs(tally.first_watched - mean) / jnp.sqrt(variance / per_chain.shape[-1])
-    return autocorrelation_time.max(), drift.max()
+    per_group = per_chain.reshape(len(mean), NUM_GROUPS, -1).mean(axis=-1)
+    between = per_group.var(axis=-1, ddof=1) / (variance - per_group.var(axis=-1))
+    return Mixing(autocorrelation_time.max(), drift.max(), jnp.sqrt(1 + between.max()))

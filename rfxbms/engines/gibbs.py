@@ -2,24 +2,31 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from rfxbms.core import gibbs as kernels
-from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.sampling import random_key
-from rfxbms.engines.solution import MonteCarlo, Solution
+from rfxbms.core.tally import NUM_GROUPS
+from rfxbms.engines.solution import (
+    Chains,
+    MonteCarlo,
+    SampledSolution,
+    draw_log_frequencies,
+    thinned,
+)
 from rfxbms.runtime.batching import (
     Collector,
     across,
-    named_jit,
+    over_group,
     pad_rows,
     pad_subjects,
     padded_size,
+    power_of_two_within,
 )
 from rfxbms.runtime.devices import devices, on_cpu, run_tasks
 from rfxbms.runtime.progress import progress_bar
@@ -51,15 +58,14 @@ def _settings(
     tables: np.ndarray, seed: int, standard_error: float, max_sweeps: int | None
 ) -> Settings:
     num_tables, num_subjects, num_models = tables.shape
-    fit = (
-        1 << max(_ACCELERATOR_CELLS // (num_subjects * num_models), _FEWEST_CHAINS).bit_length() - 1
-    )
+    fit = max(power_of_two_within(_ACCELERATOR_CELLS // tables[0].size), _FEWEST_CHAINS)
     if num_tables == 1:
-        num_chains = _FEWEST_CHAINS if on_cpu() else min(fit, _MOST_ACCELERATOR_CHAINS)
+        share = NUM_GROUPS * -(-_FEWEST_CHAINS // (NUM_GROUPS * len(devices())))
+        num_chains = len(devices()) * (share if on_cpu() else min(fit, _MOST_ACCELERATOR_CHAINS))
         group_size = 1
     else:
         num_chains = _FEWEST_CHAINS
-        enough = 1 << (num_tables - 1).bit_length()
+        enough = power_of_two_within(2 * num_tables - 1)
         per_device = 1 if on_cpu() else min(fit // num_chains, _MOST_ACCELERATOR_TABLES, enough)
         group_size = per_device * len(devices())
     if max_sweeps is None:
@@ -69,31 +75,26 @@ def _settings(
     return Settings(seed, kernels.Goal(standard_error, float(max_sweeps)), num_chains, group_size)
 
 
-def _over_group(function: Callable[..., Any], targets: tuple[Any, ...]) -> Callable[..., Any]:
-    """Compile `function(*rows, *shared)` for a group of tables."""
-
-    def on_one_device(rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
-        def one_table(row: tuple[Any, ...]) -> Any:
-            return function(*row, *shared)
-
-        # A table that runs alone can skip the branches that it does not take.
-        return lax.map(one_table, rows) if len(rows[-1]) == 1 else jax.vmap(one_table)(rows)
-
-    return named_jit(across(targets, on_one_device), function)
-
-
 @functools.cache
 def _compiled(
-    num_chains: int, has_even_prior: bool, targets: tuple[Any, ...]
+    num_chains: int, has_even_prior: bool, shares_chains: bool, targets: tuple[Any, ...]
 ) -> tuple[Callable[..., Any], ...]:
+    """The two steps of a run. The devices share the chains of one table, or a group's tables."""
+    by_chain, by_table = (targets, targets[:1]) if shares_chains else (targets[:1], targets)
+
     def start_run(index: Array, table: Array, prior: Array, seed: int) -> kernels.Run:
         key = jax.random.fold_in(random_key(seed), index)
         return kernels.start_run(key, table, prior, num_chains=num_chains)
 
     def advance_run(*arguments: Any) -> tuple[kernels.Run, kernels.Estimate]:
-        return kernels.advance_run(*arguments, has_even_prior=has_even_prior)
+        return kernels.advance_run(
+            *arguments,
+            has_even_prior=has_even_prior,
+            num_shards=len(by_chain),
+            spread=functools.partial(across, by_chain),
+        )
 
-    return _over_group(start_run, targets), _over_group(advance_run, targets)
+    return over_group(start_run, by_table), over_group(advance_run, by_table)
 
 
 class _Outcome(NamedTuple):
@@ -110,8 +111,9 @@ def _sample_group(
     advance_bar: Callable[[float], object],
 ) -> list[_Outcome]:
     """Run some of the tables side by side. Each one's outcome is taken when it finishes."""
-    targets = devices() if settings.group_size > 1 else devices()[:1]
-    start, advance = _compiled(settings.num_chains, bool(np.ptp(prior) == 0), targets)
+    start, advance = _compiled(
+        settings.num_chains, bool(np.ptp(prior) == 0), len(tables) == 1, devices()
+    )
     padded = pad_rows(indices, settings.group_size)
     group = pad_subjects(tables[padded], padded_size(tables.shape[1]))
     run = start((padded, group), (prior, settings.seed))
@@ -159,51 +161,31 @@ def _sample(
         run_tasks(run_group, range(0, len(indices), settings.group_size))
 
 
-def mixture_of_counts(counts: Sequence[np.ndarray], prior: np.ndarray) -> DirichletMixture:
-    """For each table, the mixture of Dir(α₀ + n) over its draws of n, filled up to one size."""
-    distinct = [np.unique(n.reshape(-1, len(prior)), axis=0, return_counts=True) for n in counts]
-    size = max(len(vectors) for vectors, _ in distinct)
-    log_weights = np.full((len(counts), size), -np.inf)
-    for row, (_, repeats) in zip(log_weights, distinct, strict=True):
-        row[: len(repeats)] = np.log(repeats / repeats.sum())
-    return DirichletMixture(
-        log_weights, prior + [pad_rows(vectors, size) for vectors, _ in distinct]
-    )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class GibbsSolution(Solution):
-    """One Dirichlet for each count vector that was drawn."""
+class GibbsSolution(SampledSolution):
+    """The result of the Gibbs sampler."""
 
     method = "gibbs"
-    monte_carlo: MonteCarlo = dataclasses.field()
     settings: Settings
-    shares: np.ndarray
     kept_counts: np.ndarray | None
 
-    @property
-    def num_components(self) -> int:
-        return int(self.monte_carlo.num_draws.max())
-
     def counts(self, rows: slice) -> list[np.ndarray]:
-        """The draws of some tables. A batch's would fill the memory, so they are drawn again."""
         if self.kept_counts is not None:
             return [self.kept_counts]
+        # A batch's draws would fill the memory, so they are drawn again.
         indices = np.arange(len(self.tables))[rows]
         outcomes: dict[int, Any] = {}
         _sample(self.tables, indices, self.prior, self.settings, True, outcomes.__setitem__)
         return [outcomes[index].counts for index in indices]
 
-    def posterior(self, rows: slice) -> DirichletMixture:
-        return mixture_of_counts(self.counts(rows), self.prior)
-
-    def attribution(self) -> np.ndarray:
-        return self.shares
+    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
+        joined = self.counts(slice(1))[0].reshape(NUM_GROUPS, -1, len(self.prior))
+        return Chains(draw_log_frequencies(rng, self.prior + thinned(joined, num_draws)), {})
 
     def shortfall(self) -> str:
         errors, goal = self.monte_carlo, self.settings.goal
         return (
-            f"after {goal.max_sweeps:,.0f} sweeps of each chain the standard errors were up to "
+            f"at max_sweeps = {goal.max_sweeps:,.0f} the standard errors were up to "
             f"{errors.exceedance_error.max():.2g} for the exceedance probabilities (target "
             f"{goal.standard_error:g}), {errors.omnibus_risk_error.max():.2g} for the omnibus risk "
             f"(target {kernels.OMNIBUS_RISK_ERROR:g}) and {errors.log_evidence_error.max():.2g} "
@@ -237,6 +219,9 @@ def solve(
             found.log_evidence_error,
             found.omnibus_risk_error,
             found.num_draws.astype(int),
+            found.r_hat,
+            found.effective_sample_size,
+            divergences=np.zeros(len(tables), int),
         ),
         settings=settings,
         shares=found.attribution[:, : tables.shape[1]],

@@ -2,14 +2,17 @@
 
 import abc
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.likelihood import LogEvidence
 from rfxbms.core.mode import posterior_mode
-from rfxbms.runtime.batching import map_rows, subjects_to_compile_for
+from rfxbms.core.sampling import log_dirichlet_draws, random_key
+from rfxbms.core.tally import NUM_GROUPS
+from rfxbms.runtime.batching import map_rows, pad_rows, subjects_to_compile_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,33 @@ class MonteCarlo:
     log_evidence_error: np.ndarray
     omnibus_risk_error: np.ndarray
     num_draws: np.ndarray
+    r_hat: np.ndarray
+    effective_sample_size: np.ndarray
+    divergences: np.ndarray
+
+
+class Chains(NamedTuple):
+    """Draws from one table's posterior. Every array starts with (chains, draws)."""
+
+    log_frequencies: np.ndarray
+    statistics: dict[str, np.ndarray]  # the sampler's own, under ArviZ's names
+
+
+def thinned(chains: np.ndarray, num_draws: int) -> np.ndarray:
+    """At most so many of each chain's draws, evenly spaced."""
+    return chains[:, :: -(-chains.shape[1] // num_draws)]
+
+
+def _dirichlet_draws(alpha: Array, seeds: Array) -> Array:
+    return log_dirichlet_draws(random_key(seeds[0]), alpha)
+
+
+def draw_log_frequencies(rng: np.random.Generator, alpha: np.ndarray) -> np.ndarray:
+    """log r of one draw from each Dir(α)."""
+    rows = alpha.reshape(-1, alpha.shape[-1])
+    seeds = rng.integers(2**63, size=len(rows))
+    draws = map_rows(_dirichlet_draws, (rows, seeds), values_per_row=rows.shape[1])
+    return np.reshape(draws, alpha.shape)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,6 +90,43 @@ class Solution(abc.ABC):
             )
         )
 
+    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
+        """Draws for the first table, at most so many in each chain."""
+        mixture = self.posterior(slice(1))
+        weights = np.exp(mixture.log_weights[0])
+        picked = rng.choice(len(weights), (NUM_GROUPS, num_draws), p=weights / weights.sum())
+        alpha = mixture.alpha.reshape(len(weights), -1)
+        return Chains(draw_log_frequencies(rng, alpha[picked]), {})
+
     def shortfall(self) -> str:
         """What was not reached, where a table has not converged."""
         return "the iteration was still moving when it reached its limit"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class SampledSolution(Solution):
+    """One Dirichlet, Dir(α₀ + n), for each count vector n that was drawn."""
+
+    monte_carlo: MonteCarlo = dataclasses.field()
+    shares: np.ndarray
+
+    @abc.abstractmethod
+    def counts(self, rows: slice) -> list[np.ndarray]:
+        """The draws of some tables, each (chains, draws, K)."""
+
+    @property
+    def num_components(self) -> int:
+        return int(self.monte_carlo.num_draws.max())
+
+    def posterior(self, rows: slice) -> DirichletMixture:
+        draws = [counts.reshape(-1, len(self.prior)) for counts in self.counts(rows)]
+        distinct = [np.unique(counts, axis=0, return_counts=True) for counts in draws]
+        size = max(len(vectors) for vectors, _ in distinct)
+        log_weights = np.full((len(draws), size), -np.inf)
+        for row, (_, repeats) in zip(log_weights, distinct, strict=True):
+            row[: len(repeats)] = np.log(repeats / repeats.sum())
+        vectors = np.array([pad_rows(vectors, size) for vectors, _ in distinct])
+        return DirichletMixture(log_weights, self.prior + vectors)
+
+    def attribution(self) -> np.ndarray:
+        return self.shares

@@ -92,6 +92,11 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
+def optional_number(name: str, value: Any, low: int, high: int) -> int | None:
+    """None, or an integer from `low` to `high`."""
+    return None if value is None else whole_number(name, value, low, high)
+
+
 def check_seed(seed: Any) -> int:
     """A seed for the random numbers."""
     return whole_number("seed", seed, 0, 2**63 - 1)

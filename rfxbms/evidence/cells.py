@@ -48,6 +48,7 @@ def decimal_marks(cell: str) -> str:
 def to_number(cell: Any, decimal: str) -> tuple[float, bool]:
     """The cell's value, and whether it is a real number or missing. Otherwise the value is NaN."""
     if not isinstance(cell, str):
+        cell = cell.item() if getattr(cell, "shape", None) == () else cell
         is_real = isinstance(cell, numbers.Number) and not isinstance(cell, bool)
         if is_real and complex(cell).imag == 0:
             return complex(cell).real, True

@@ -33,6 +33,12 @@ class Checked(NamedTuple):
         """The values, with exactly one leading axis."""
         return self.evidence.values.reshape(-1, *self.evidence.values.shape[-2:])
 
+    def single(self, user: str) -> Evidence:
+        """The table, for a `user` that takes no batch."""
+        if self.evidence.values.ndim > 2:
+            raise self.evidence.error(f"{user} takes one table, not a batch of them")
+        return self.evidence
+
 
 def _is_instance(value: object, module: str, name: str) -> bool:
     """A check that does not import the module, since it is slow and may not be installed."""
@@ -52,6 +58,26 @@ def _from_data_array(array: Any) -> Evidence:
     return Evidence(array.values, subjects, models, batch=batch)
 
 
+def in_order_of(models: tuple[str, ...], table: Evidence) -> Evidence:
+    """The table with its columns in the order of these names."""
+    if sorted(table.models) != sorted(models):
+        raise table.error(f"the models differ: {quoted(table.models)} against {quoted(models)}")
+    if table.models == models:
+        return table
+    order = [table.models.index(name) for name in models]
+    return dataclasses.replace(table, values=table.values[..., order], models=models)
+
+
+def _stacked(tables: list[Evidence]) -> Evidence:
+    """A batch of labelled tables, whose models are matched by name."""
+    first = tables[0]
+    if len({table.values.shape for table in tables}) > 1:
+        raise InputError("the tables of a batch must all have the same shape")
+    values = np.stack([in_order_of(first.models, table).values for table in tables])
+    is_shared = all(table.subjects == first.subjects for table in tables)
+    return Evidence(values, first.subjects if is_shared else (), first.models)
+
+
 def as_evidence(log_evidence: Any) -> Evidence:
     """Give an array, a DataFrame or a DataArray its labels. The values are not yet checked."""
     if isinstance(log_evidence, Evidence):
@@ -68,6 +94,10 @@ def as_evidence(log_evidence: Any) -> Evidence:
         )
     if _is_instance(log_evidence, "jax.core", "Tracer"):
         raise InputError("the analyses do not run under jit, vmap or grad; rfxbms.core does")
+    if isinstance(log_evidence, list | tuple) and any(
+        hasattr(t, "columns") or isinstance(t, Evidence) for t in log_evidence[:1]
+    ):
+        return _stacked([as_evidence(table) for table in log_evidence])
     try:
         values = np.asanyarray(log_evidence)
     except ValueError as error:
@@ -123,7 +153,7 @@ def _real_number(cell: Any) -> float | None:
         return None
     try:
         return np.nan if cell is None else float(cell)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
 
 

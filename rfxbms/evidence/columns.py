@@ -74,9 +74,7 @@ class Column:
         """Whether there are cells with values, and none of them is a number."""
         if self.is_numeric:
             return False
-        texts = [
-            text for text in map(str, self.series.dropna().unique()) if not cells.is_missing(text)
-        ]
+        texts = [text for text in set(map(str, self.series.dropna())) if not cells.is_missing(text)]
         return bool(texts) and not any(cells.is_number(t) or _FRACTION.search(t) for t in texts)
 
     def labels(self) -> tuple[str, ...]:
@@ -97,7 +95,7 @@ def _decimal_mark(columns: Sequence[Column], usual: str | None) -> str:
             fractions = column.series[column.series % 1 > 0]
             texts = [str(value) for value in fractions[:100]]
         else:
-            texts = [cell for cell in column.series.unique() if isinstance(cell, str)]
+            texts = [cell for cell in column.series.tolist() if isinstance(cell, str)]
         for text in texts:
             if "," in text or ("." in text and "." not in examples):
                 marks = cells.decimal_marks(text)
@@ -135,7 +133,7 @@ class NumberFormat:
                 values[k] = column.series.to_numpy(np.float64, na_value=np.nan)
             elif len(column.series):
                 values[k], is_good = zip(
-                    *(cells.to_number(c, mark) for c in column.series), strict=True
+                    *(cells.to_number(c, mark) for c in column.series.tolist()), strict=True
                 )
                 faults += [(row, k) for row, good in enumerate(is_good) if not good]
         if faults:
@@ -160,12 +158,18 @@ def could_identify(values: np.ndarray, is_stored_whole: np.ndarray) -> np.ndarra
     is_long = len(values) >= _FEWEST_ROWS_TO_JUDGE
     suspects = np.zeros(values.shape[1], bool)
     for k in np.flatnonzero(is_count):
-        others = np.delete(values, k, axis=1)
-        has_fractions = not np.delete(is_whole, k).all()
-        is_distinct = len(np.unique(values[:, k])) == len(values)
-        is_rising = bool((np.diff(values[:, k]) > 0).all())
-        stands_out = has_fractions or (others.size > 0 and bool((others < 0).all(axis=0).any()))
-        suspects[k] = (stands_out and (is_stored_whole[k] or (is_distinct and is_long))) or (
-            k == 0 and is_long and is_rising
+        own, others = values[:, k], np.delete(values, k, axis=1)
+        has_other_sign = bool((others < 0).all(axis=0).any())
+        stands_out = has_other_sign or not np.delete(is_whole, k).all()
+        is_distinct = len(np.unique(own)) == len(own)
+        is_unlikely = is_long and (is_distinct or (has_other_sign and own.min() > 0))
+        # In a table of whole numbers, IDs come first, and count the rows or lie apart.
+        lies_apart = not ((others >= own.min()) & (others <= own.max())).any()
+        leads = (
+            k == 0
+            and is_long
+            and is_distinct
+            and (counts_rows(own) or (lies_apart and (np.diff(own) > 0).all()))
         )
+        suspects[k] = leads or (stands_out and (is_stored_whole[k] or is_unlikely))
     return suspects

@@ -1,6 +1,7 @@
 """From a table with a row for each subject, among whose columns are the models."""
 
 import collections
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -13,8 +14,13 @@ from rfxbms.evidence.columns import Column, NumberFormat, columns_of
 from rfxbms.evidence.table import Evidence, labels
 
 _SUMMARY = re.compile(
-    r"(grand|group|column|overall)?(sums?|totals?|means?|averages?|avg|medians?|sd|std|stdev|sem)"
+    r"(grand|group|column|overall)?(sums?|totals?|means?|averages?|avg|medians?|std|stdev)"
 )
+
+# These are also people's initials.
+_SPREAD = re.compile("sd|sem?")
+
+_BASELINE = re.compile("chance|random|guess|null|baseline", re.IGNORECASE)
 
 # An unlabelled row is taken for a footer if it matches by chance less often than this.
 _COINCIDENCE = 1e-4
@@ -22,9 +28,30 @@ _COINCIDENCE = 1e-4
 _CHOOSE = "name the models with models= (--models) or the IDs with subject= (--subject)"
 
 
-def is_summary(label: str) -> bool:
-    """Whether a row or column of this label sums up the others."""
-    return bool(_SUMMARY.fullmatch(naming.plain_name(label)))
+def _num_labelled_footers(subjects: Sequence[str]) -> int:
+    """The last rows that are labelled as summaries. Only "SD" by itself could be a subject."""
+    names = [naming.plain_name(label) for label in subjects[-8:]]
+    footers = list(
+        itertools.takewhile(lambda n: _SUMMARY.fullmatch(n) or _SPREAD.fullmatch(n), names[::-1])
+    )
+    while footers and _SPREAD.fullmatch(footers[-1]):
+        footers.pop()
+    return len(footers)
+
+
+def _summary_columns(columns: list[Column], values: np.ndarray) -> np.ndarray:
+    """Which columns are named like a summary of the others and hold one. "mean" can be a model."""
+    names = [naming.plain_name(column.name) for column in columns]
+    is_named = np.array([bool(_SUMMARY.fullmatch(n) or _SPREAD.fullmatch(n)) for n in names])
+    complete = values[np.isfinite(values).all(axis=1)]
+    others = complete[:, ~is_named]
+    if not is_named.any() or others.shape[1] < 2 or not len(others):
+        return np.zeros_like(is_named)
+    spread = others.std(axis=1, ddof=1)
+    summaries = [others.sum(1), others.mean(1), np.median(others, 1), spread, others.std(axis=1)]
+    summaries.append(spread / np.sqrt(others.shape[1]))
+    matches = np.isclose(complete.T[:, None], summaries, rtol=1e-5, atol=0.02).all(axis=-1)
+    return np.asarray(is_named & matches.any(axis=1))
 
 
 def _sums_up(row: np.ndarray, above: np.ndarray) -> bool:
@@ -59,7 +86,9 @@ def _num_unlabelled_footers(values: np.ndarray, subjects: Sequence[str]) -> int:
 def _subject_column(columns: list[Column], subject: str | None) -> Column | None:
     """The best label for the rows: a stated or named ID, then text, then a saved index."""
     if subject is not None:
-        return columns[naming.find_name(subject, [column.name for column in columns], "column")]
+        return columns[
+            naming.find_name(str(subject), [column.name for column in columns], "column")
+        ]
     named = [column for column in columns if naming.names_subjects(column.name)]
     unique_text = [c for c in columns if c.is_text and not c.series.dropna().duplicated().any()]
     indices = [column for column in columns[:1] if naming.names_rows(column.name)]
@@ -69,7 +98,7 @@ def _subject_column(columns: list[Column], subject: str | None) -> Column | None
 def _refuse_fractions(column: Column) -> None:
     """A column that is named like an ID but holds values like a model's could be either."""
     values = pd.to_numeric(column.series, errors="coerce")
-    if ((values % 1 > 0) & ((values < 0) | naming.names_rows(column.name))).any():
+    if (values % 1 > 0).any():
         what = (
             f"column {column.name!r} is named like an ID" if column.name else "a column has no name"
         )
@@ -100,23 +129,21 @@ def _sort_columns(
     """The column that labels the rows, if any, and the models' columns."""
     if models is not None:
         names = [column.name for column in columns]
-        chosen = [columns[naming.find_name(name, names, "column")] for name in models]
+        chosen = [columns[naming.find_name(str(name), names, "column")] for name in models]
         return _subject_column([c for c in columns if c not in chosen], subject), chosen
     identifier = _subject_column(columns, subject)
     for column in columns:
         if _is_label(column) and (subject is None or column is not identifier):
             _refuse_fractions(column)
     rest = [column for column in columns if column is not identifier]
-    return identifier, [c for c in rest if not (_is_label(c) or c.is_text or is_summary(c.name))]
+    return identifier, [c for c in rest if not (_is_label(c) or c.is_text)]
 
 
 def _read_rows(
     columns: list[Column], subjects: Sequence[str], numbers: NumberFormat, is_file: bool
 ) -> tuple[np.ndarray, list[str]]:
     """The subjects' values, and the footers that follow them."""
-    size = len(subjects)
-    while size and is_summary(subjects[size - 1]):
-        size -= 1
+    size = len(subjects) - _num_labelled_footers(subjects)
     footers = [f"row {label!r}" for label in subjects[size:]]
     values = numbers.read(
         [Column(column.name, column.series.iloc[:size]) for column in columns],
@@ -153,11 +180,19 @@ def from_frame(
     values, footers = _read_rows(kept, subjects, numbers or NumberFormat(), is_file)
 
     if models is None and len(values):
-        # Of two columns that a user has built in memory, neither is there to number the rows.
-        may_number_rows = (
-            not has_header and identifier is None and len(kept) > (1 if is_file else 2)
+        is_summary = _summary_columns(kept, values)
+        kept, values = list(itertools.compress(kept, ~is_summary)), values[:, ~is_summary]
+        # In memory, a float column that starts 0.0, 1.0 is more likely a model than an index.
+        is_plain = is_file or (
+            len(kept) > 2 and (kept[0].series.dtype.kind != "f" or len(values) > 4)
         )
-        if may_number_rows and naming.counts_rows(values[:, 0]):
+        if (
+            not has_header
+            and not identifier
+            and is_plain
+            and len(kept) > 1
+            and naming.counts_rows(values[:, 0])
+        ):
             identifier, kept = kept[0], kept[1:]
             subjects, values = labels(values[:, 0].tolist()), values[:, 1:]
         _refuse_ambiguous(kept, values)
@@ -188,6 +223,7 @@ def describe_column(column: Column) -> str:
 def _refuse_ambiguous(kept: list[Column], values: np.ndarray) -> None:
     is_stored_whole = np.array([column.series.dtype.kind != "f" for column in kept])
     suspects = [kept[k] for k in np.flatnonzero(naming.could_identify(values, is_stored_whole))]
+    suspects = [column for column in suspects if not _BASELINE.search(column.name)]
     if suspects:
         raise InputError(
             f"{', '.join(map(describe_column, suspects[:8]))}: whole numbers like these could be "

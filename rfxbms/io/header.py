@@ -1,6 +1,7 @@
 """Find the header and the first row of data in the top rows of a sheet or a text file."""
 
 import collections
+import itertools
 from typing import NamedTuple
 
 from rfxbms.errors import InputError
@@ -59,15 +60,29 @@ def _is_numbered_header(row: Row, below: list[Row]) -> bool:
         return False
     if not row[0] and all(r[0] and (r[0].isdecimal() or _is_text(r[0])) for r in below):
         return True
-    names = [cell for cell in row if cell]
-    if len(names) < 2 or not any(names == [str(k + s) for k in range(len(names))] for s in (0, 1)):
-        return False
-    if all(cell.isdecimal() or not cell for r in below for cell in r):
+    names, rest = [cell for cell in row if cell], [cell for r in below for cell in r if cell]
+    counts_up = any(names == [str(k + start) for k in range(len(names))] for start in (0, 1))
+    if len(names) > 1 and counts_up and not all(cell.isdecimal() for cell in rest):
+        return True
+    # Models named 10, 20, 30 or 0.1, 0.5, 0.9 stand out from the values, but so might a subject.
+    rises = all(map(cells.is_number, names)) and _is_rising(names)
+    has_other_sign = all(cells.tidy(c).startswith("-") for c in rest) and not names[0].startswith(
+        "-"
+    )
+    is_only_whole = all(cell.isdecimal() for cell in names) and not any(c.isdecimal() for c in rest)
+    if len(names) > 1 and (
+        counts_up or (rises and len(below) > 1 and (has_other_sign or is_only_whole))
+    ):
         raise InputError(
             f"the first row ({', '.join(names[:4])}) could be a header or a subject; "
-            "give the models names"
+            "add a header in which the models' names have a letter"
         )
-    return True
+    return False
+
+
+def _is_rising(numbers: Row) -> bool:
+    values = [cells.to_number(cell, "," if "," in cell else ".")[0] for cell in numbers]
+    return all(low < high for low, high in itertools.pairwise(values))
 
 
 def find_top(rows: list[Row]) -> Top:

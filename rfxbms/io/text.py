@@ -12,11 +12,13 @@ import pandas as pd
 from rfxbms.errors import InputError
 from rfxbms.evidence import cells
 from rfxbms.evidence.columns import NumberFormat, names_models, names_rows, names_subjects
+from rfxbms.evidence.table import counted
 from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
 
 _SPACES = " "
 _BLANK = ' \t,;|"\u00a0\x1a'
 _TWO_NUMBERS = re.compile(r"\d\s+[-+\u2212]?\d+$")
+_COMMENTED_ROW = re.compile(r"[#%](?=[ -]).*(?<![\w.])\d+[.,]\d")
 _MISSING = [form for token in cells.MISSING for form in (token, token.lower())]
 
 
@@ -57,7 +59,8 @@ def _delimiter(lines: list[str]) -> str:
     return max(",\t;", key="".join(later).count)
 
 
-def _read_lines(path: Path, encoding: str) -> list[str]:
+def _read_lines(path: Path, encoding: str) -> tuple[list[str], tuple[str, ...]]:
+    """The lines that are not blank, and a note of the rows that were commented out."""
     try:
         content = path.read_text(encoding)
     except UnicodeError as error:
@@ -68,11 +71,13 @@ def _read_lines(path: Path, encoding: str) -> list[str]:
     except LookupError as error:
         raise InputError(f"{encoding!r} is not a text encoding") from error
     lines = [line for line in content.split("\n") if line.strip(_BLANK)]
+    total = len(lines)
+    lines = [line for line in lines if not _COMMENTED_ROW.match(line)]
     if not lines:
         raise InputError("the file is empty")
     # NumPy's savetxt starts its header with a comment sign.
     lines[:SAMPLE_SIZE] = [line.removeprefix("# ") for line in lines[:SAMPLE_SIZE]]
-    return lines
+    return lines, (counted(total - len(lines), "commented line"),) if total > len(lines) else ()
 
 
 def _used_width(row: Row) -> int:
@@ -111,7 +116,7 @@ def without_blank_columns(frame: pd.DataFrame, names: Row | None) -> pd.DataFram
 
 def read_text(path: Path, encoding: str | None, decimal: str | None) -> Sheet:
     """Read the table in a text file."""
-    lines = _read_lines(path, encoding or "utf-8-sig")
+    lines, comments = _read_lines(path, encoding or "utf-8-sig")
     try:
         delimiter = _delimiter(lines[:SAMPLE_SIZE])
         rows = _split(lines[:SAMPLE_SIZE], delimiter)
@@ -136,4 +141,4 @@ def read_text(path: Path, encoding: str | None, decimal: str | None) -> Sheet:
     except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(f"the rows do not form a table: {str(error).strip()}") from error
     numbers = NumberFormat(decimal, "," if delimiter == ";" else None)
-    return Sheet(without_blank_columns(frame, names), numbers, top.left_out)
+    return Sheet(without_blank_columns(frame, names), numbers, top.left_out + comments)

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rfxbms.errors import quoted
+from rfxbms.errors import listing, quoted
 from rfxbms.evidence.table import Evidence, counted, describe_size
 from rfxbms.results import text
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# Scores this close differ by rounding alone.
+_TIE = 1e-9
 
 
 class Report(NamedTuple):
@@ -79,9 +82,19 @@ class Result(Printable):
         return self.evidence.models
 
     @property
+    def kind(self) -> str:
+        """What `names` are the names of: "model" or "family"."""
+        return "model"
+
+    @property
     def subjects(self) -> tuple[str, ...]:
         """The subjects that were analysed."""
         return self.evidence.subjects
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The columns and rows of the source that were not taken for models or subjects."""
+        return self.evidence.left_out
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -90,6 +103,9 @@ class Result(Printable):
 
     def _size(self) -> str:
         return describe_size(self.evidence.values.shape)
+
+    def _left_out_note(self) -> str:
+        return f"Left out: {listing(self.left_out)}" if self.left_out else ""
 
     def _dropped_note(self) -> str:
         if not self.dropped:
@@ -111,6 +127,7 @@ class Result(Printable):
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 
     def _wins(self, scores: np.ndarray) -> list[str]:
-        """For each model, the number of tables in which its score is the highest."""
-        winners = scores.reshape(-1, len(self.names)).argmax(axis=1)
-        return [str(count) for count in np.bincount(winners, minlength=len(self.names))]
+        """For each model, the number of tables in which its score is the highest by itself."""
+        rows = scores.reshape(-1, len(self.names))
+        leads = rows > rows.max(axis=1, keepdims=True) - _TIE
+        return [str(count) for count in leads[leads.sum(axis=1) == 1].sum(axis=0)]

@@ -20,7 +20,8 @@ _LOG_POSITIVE_EVIDENCE = np.log(3)
 _CELLS_AT_ONCE = 2**20
 
 _JSON_FIELDS = (
-    "names subjects dropped prior group_log_evidence log_group_bayes_factor group_bayes_factor "
+    "names subjects dropped left_out "
+    "prior group_log_evidence log_group_bayes_factor group_bayes_factor "
     "posterior_probability log_posterior_probability positive_evidence_count "
     "positive_evidence_ratio"
 )
@@ -147,14 +148,14 @@ class FixedEffectsResult(Result):
         )
 
     def report(self) -> Report:
-        heading = [self._size(), self._dropped_note()]
+        heading = [self._size(), self._left_out_note(), self._dropped_note()]
         columns = {"model": list(self.names)}
         if self.batch_shape:
             means = self.posterior_probability.reshape(-1, len(self.names)).mean(axis=0)
             columns["mean posterior probability"] = [text.probability(mean) for mean in means]
             columns["tables won"] = self._wins(self.log_posterior_probability)
             return Report(heading, columns, [])
-        columns["group log evidence"] = [f"{total:.2f}" for total in self.group_log_evidence]
+        columns["group log evidence"] = [text.amount(total) for total in self.group_log_evidence]
         columns["Bayes factor over best"] = [text.factor(ratio) for ratio in self._against_best]
         columns["posterior probability"] = [text.probability(p) for p in self.posterior_probability]
         return Report(heading, columns, [self.verdict()])

@@ -9,7 +9,8 @@ from scipy.special import expit
 
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.engines.solution import Solution
-from rfxbms.evidence.arguments import number_between
+from rfxbms.errors import InputError
+from rfxbms.evidence.arguments import check_seed, number_between, optional_number
 from rfxbms.results import text, wording
 from rfxbms.results.base import Report, Result, read_only
 from rfxbms.results.intervals import equal_tailed
@@ -20,11 +21,22 @@ if TYPE_CHECKING:
 # Intervals are worked out for so many mixture weights at a time, which bounds memory.
 _WEIGHTS_AT_ONCE = 2**20
 
+_INDEPENDENT_DRAWS = 1000
+_MOST_ARVIZ_CELLS = 50_000_000
+_ARVIZ_DIMS = {
+    "r": ["model"],
+    "m": ["subject"],
+    "evidence": ["subject"],
+    "log_evidence": ["subject", "model"],
+    "prior_count": ["model"],
+}
+
 _JSON_FIELDS = (
-    "names subjects dropped method prior converged num_draws expected_frequency "
+    "names subjects dropped left_out "
+    "method prior converged num_draws expected_frequency "
     "likeliest_frequency exceedance_probability protected_exceedance_probability standard_error "
     "omnibus_risk omnibus_risk_standard_error log_evidence log_evidence_standard_error "
-    "null_log_evidence alpha attribution"
+    "null_log_evidence alpha attribution diagnostics"
 )
 
 
@@ -137,6 +149,14 @@ class RandomEffectsResult(Result):
         """The draws that the estimates rest on; zero if nothing was sampled."""
         return self._monte_carlo("num_draws", dtype=int)
 
+    @property
+    def diagnostics(self) -> dict[str, Any] | None:
+        """A sampler's largest `r_hat`, smallest `effective_sample_size`, and `divergences`."""
+        if self.solution.monte_carlo is None:
+            return None
+        names = ("r_hat", "effective_sample_size", "divergences")
+        return {name: self._monte_carlo(name) for name in names}
+
     @cached_property
     def _intervals(self) -> dict[float, np.ndarray]:
         return {}
@@ -172,8 +192,37 @@ class RandomEffectsResult(Result):
         fields = {name: getattr(self, name) for name in _JSON_FIELDS.split()}
         return dict(text.plain({**fields, "interval": self.interval()}))
 
+    def to_arviz(self, *, num_draws: int | None = None, seed: int = 0) -> Any:
+        """Draws of `r` and `m`, as the installed ArviZ takes them: InferenceData or a DataTree.
+
+        The groups are `posterior`, `prior`, `sample_stats`, `log_likelihood` (for each subject)
+        and `constant_data`. "exact" and "vb" give four chains of independent draws, "gibbs" joins
+        its chains into four, and "nuts" gives its own. `num_draws` is the most for each chain: by
+        default 1,000 independent ones, or all that a sampler made, if 50 million cells hold them.
+        """
+        from rfxbms.io.arviz import from_groups
+        from rfxbms.results.export import arviz_groups
+
+        if self.batch_shape:
+            raise InputError("to_arviz takes the result of one table, not of a batch")
+        room = max(_MOST_ARVIZ_CELLS // (4 * max(self.solution.tables.shape[1:])), 10)
+        usual = min(self.num_draws or _INDEPENDENT_DRAWS, room)
+        num_draws = optional_number("num_draws", num_draws, 4, 10**7) or usual
+        return from_groups(
+            arviz_groups(self.solution, num_draws, check_seed(seed)),
+            coords={"model": self.names, "subject": self.subjects},
+            dims=_ARVIZ_DIMS,
+            attrs={"method": self.method, "converged": int(self.converged)},
+        )
+
     def report(self) -> Report:
-        heading = [self._size(), self._dropped_note(), wording.method(self.solution)]
+        heading = [
+            self._size(),
+            self._left_out_note(),
+            self._dropped_note(),
+            wording.method(self.solution),
+        ]
+        heading.append(wording.health(self.solution))
         if not self.converged:
             heading.append(f"NOT CONVERGED: {wording.shortfall(self.solution)}.")
         return Report(heading, *(self._batch_summary() if self.batch_shape else self._summary()))

@@ -27,7 +27,12 @@ def factor(log_value: float) -> str:
     power = log_value / math.log(10)
     if -3 <= power < 3:
         return f"{math.exp(log_value):.4g}"
-    return "10^" + f"{power:.2f}".rstrip("0").rstrip(".")
+    return f"10^{round(power, 2):.10g}"
+
+
+def amount(value: float) -> str:
+    """Two decimals, or an exponent for the huge numbers that stand for failed fits."""
+    return f"{value:.2f}" if abs(value) < 1e13 else f"{value:.4g}"
 
 
 def printable(label: str) -> str:

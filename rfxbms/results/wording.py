@@ -13,6 +13,7 @@ HIGH_RISK = 0.25
 _METHODS = {
     "exact": "the true posterior",
     "gibbs": "the true posterior, sampled",
+    "nuts": "the true posterior, sampled with NumPyro",
     "vb": "the variational approximation",
 }
 
@@ -30,6 +31,17 @@ def method(solution: Solution) -> str:
     effort = f", {draws.num_draws.sum():,} draws" if draws else ""
     return (
         f"Method: {solution.method} ({_METHODS[solution.method]}{effort}), {prior(solution.prior)}"
+    )
+
+
+def health(solution: Solution) -> str:
+    """A sampler's diagnostics, at their worst over the tables."""
+    found = solution.monte_carlo
+    if found is None:
+        return ""
+    return (
+        f"Sampling: R-hat {found.r_hat.max():.3f}, ESS {found.effective_sample_size.min():,.0f}, "
+        f"{found.divergences.sum():,} divergences"
     )
 
 

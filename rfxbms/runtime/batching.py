@@ -14,12 +14,15 @@ import jax
 import numpy as np
 from jax import lax
 
-from rfxbms.runtime.devices import devices, on_cpu, run_tasks
+from rfxbms.runtime.devices import devices, float64, on_cpu, run_tasks
 from rfxbms.runtime.progress import progress_bar
 
 # The values that a chunk's main array may hold, and its most rows.
 _CPU_CHUNK = (2**16, 128)
 _ACCELERATOR_CHUNK = (2**24, 2**16)
+
+# A short batch is padded to one of these.
+_SHORT_CHUNKS = (1, 16, 256, 4096)
 
 _MOST_CHUNKS_PER_BLOCK = 32
 
@@ -27,9 +30,14 @@ _MOST_CHUNKS_PER_BLOCK = 32
 _MOST_CELLS_WORTH_PADDING = 2**23
 
 
+def power_of_two_within(limit: int) -> int:
+    """The largest power of two that is at most the limit, and at least 1."""
+    return 1 << (max(limit, 1).bit_length() - 1)
+
+
 def padded_size(num_subjects: int) -> int:
     """The next of 8, 16, 32, 48, ..., 256, and then of eight sizes in each doubling."""
-    step = 8 if num_subjects <= 8 else max(16, 1 << max(num_subjects.bit_length() - 4, 0))
+    step = 8 if num_subjects <= 8 else max(16, power_of_two_within(num_subjects) // 8)
     return -(-num_subjects // step) * step
 
 
@@ -83,11 +91,25 @@ def across(targets: tuple[Any, ...], function: Callable[..., Any]) -> Callable[.
     )
 
 
-def named_jit(function: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _named_jit(function: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` under the name of the kernel that it wraps, for logs and profiles."""
     named = functools.partial(function)
     named.__name__ = kernel.__name__  # type: ignore[attr-defined]
     return jax.jit(named)
+
+
+def over_group(function: Callable[..., Any], targets: tuple[Any, ...]) -> Callable[..., Any]:
+    """Compile `function(*row, *shared)` as `(rows, shared)`, for rows that run side by side."""
+
+    def on_one_device(rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
+        def one(row: tuple[Any, ...]) -> Any:
+            return function(*row, *shared)
+
+        # A row that runs alone can skip the branches that it does not take.
+        is_alone = len(jax.tree.leaves(rows)[0]) == 1
+        return lax.map(one, rows) if is_alone else jax.vmap(one)(rows)
+
+    return _named_jit(across(targets, on_one_device), function)
 
 
 @functools.cache
@@ -98,15 +120,14 @@ def _compiled(
         parts = lax.map(lambda chunk: kernel(*chunk, *shared, **dict(options)), block)
         return jax.tree.map(lambda part: lax.collapse(part, 0, 2), parts)
 
-    return named_jit(across(targets, over_chunks), kernel)
+    return _named_jit(across(targets, over_chunks), kernel)
 
 
 def _layout(num_rows: int, values_per_row: int) -> tuple[int, int, tuple[Any, ...]]:
     """The chunks in a block, the rows in a chunk, and the devices that share a block."""
     budget, most_rows = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
-    full_chunk = min(most_rows, 1 << max(budget // values_per_row, 1).bit_length() - 1)
-    enough = 16 ** -(-(num_rows - 1).bit_length() // 4)
-    chunk = min(full_chunk, enough)
+    full_chunk = min(most_rows, power_of_two_within(budget // values_per_row))
+    chunk = min(full_chunk, next((size for size in _SHORT_CHUNKS if size >= num_rows), most_rows))
     # Costly rows have small chunks, and need few of them to hide the cost of a call.
     per_device = min(max(chunk // 4, 1), _MOST_CHUNKS_PER_BLOCK) if on_cpu() else 1
     num_chunks = per_device * len(devices())
@@ -143,6 +164,9 @@ def map_rows(
         advance(1)
 
     starts = range(0, num_rows, block_size)
+    if len(starts) > 1:
+        with float64():
+            shared = jax.device_put(shared)
     with progress_bar(kernel.__name__.replace("_", " "), len(starts)) as advance:
         run_tasks(run_block, starts)
     return collector.whole

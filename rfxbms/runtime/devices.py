@@ -14,7 +14,7 @@ Task = TypeVar("Task")
 @contextlib.contextmanager
 def float64() -> Iterator[None]:
     """Compute in float64 in this thread, at once, even inside a function that a caller traces."""
-    with jax.enable_x64(True), jax.core.eval_context():
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.core.eval_context():
         yield
 
 

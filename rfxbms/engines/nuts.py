@@ -1,0 +1,259 @@
+"""`method="nuts"`: the NumPyro hierarchy under the No-U-Turn sampler, with m summed out.
+
+NumPyro's `MCMC` would compile again for each run. Its kernel functions are used instead, with the
+table and the prior as arguments, so that each padded shape compiles once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.infer.hmc import hmc
+from numpyro.infer.util import potential_energy
+
+from rfxbms.core import frequencies as core
+from rfxbms.core.bridge import bridge_log_evidence, recover_counts
+from rfxbms.core.sampling import random_key
+from rfxbms.engines import diagnostics
+from rfxbms.engines.solution import Chains, MonteCarlo, SampledSolution, thinned
+from rfxbms.frequencies import over_alpha
+from rfxbms.model import coordinates, hierarchy, log_frequencies
+from rfxbms.runtime.batching import Collector, over_group, pad_subjects, padded_size
+from rfxbms.runtime.devices import devices, float64, on_cpu, run_tasks
+from rfxbms.runtime.progress import progress_bar
+
+LARGEST_R_HAT = 1.01
+SMALLEST_EFFECTIVE_SIZE = 400
+
+_CPU_CHAINS, _ACCELERATOR_CHAINS = 4, 64
+
+# Without `num_draws`, a run starts with the first and doubles until it converges, up to the second.
+_FIRST_DRAWS, _MOST_DRAWS = 2_000, 32_000
+
+# Iterations in one compiled call.
+_SEGMENT = 250
+
+_TARGET_ACCEPTANCE = 0.95
+
+# The evidence rests on so many blocks of so many draws, and its proposal on so many other draws.
+_BRIDGE_BLOCKS, _BRIDGE_LENGTH, _PILOT_DRAWS = 32, 128, 1024
+
+_bridge_log_evidence = jax.jit(bridge_log_evidence)
+
+
+class Settings(NamedTuple):
+    """What decides a run, beside the table and the prior."""
+
+    seed: int
+    num_chains: int | None
+    num_draws: int | None
+    num_warmup: int
+
+
+class _Draws(NamedTuple):
+    log_r: Any
+    counts: Any
+    statistics: dict[str, Any]
+
+
+@functools.cache
+def _compiled(num_warmup: int, targets: tuple[Any, ...]) -> tuple[Callable[..., Any], ...]:
+    def potential_for(table: Array, prior: Array) -> Callable[[Any], Any]:
+        return functools.partial(potential_energy, hierarchy, (table, prior), {"sum_out": True})
+
+    def prepared(key: Array, table: Array, prior: Array) -> tuple[Any, Callable[..., Any]]:
+        init_kernel, sample_kernel = hmc(potential_fn_gen=potential_for, algo="NUTS")
+        key, start_key = jax.random.split(key)
+        # The chains start apart, but with about the right total.
+        log_r = jax.nn.log_softmax(jax.random.uniform(start_key, prior.shape, minval=-2, maxval=2))
+        start = {"r_unconstrained": coordinates(jnp.log(prior + len(table) * jnp.exp(log_r)))}
+        state = init_kernel(
+            start,
+            num_warmup,
+            target_accept_prob=_TARGET_ACCEPTANCE,
+            model_args=(table, prior),
+            rng_key=key,
+        )
+        return state, sample_kernel
+
+    def start_chain(chain: Array, table: Array, prior: Array, index: int, seed: int) -> Any:
+        key = jax.random.fold_in(jax.random.fold_in(random_key(seed), index), chain)
+        return prepared(key, table, prior)[0]
+
+    def advance_chain(state: Any, table: Array, prior: Array) -> tuple[Any, _Draws, Array]:
+        # NumPyro's sampling kernel works only after its initial kernel, whose result is not needed.
+        _, sample_kernel = prepared(state.rng_key, table, prior)
+
+        def step(old: Any, _: None) -> tuple[Any, tuple[Array, dict[str, Array]]]:
+            new = sample_kernel(old, model_args=(table, prior))
+            log_r = log_frequencies(new.z["r_unconstrained"])
+            statistics = {
+                "diverging": new.diverging,
+                "energy": new.energy,
+                "acceptance_rate": new.accept_prob,
+                "n_steps": new.num_steps,
+                "step_size": new.adapt_state.step_size,
+            }
+            return new, (log_r, statistics)
+
+        state, (log_r, statistics) = lax.scan(step, state, length=_SEGMENT)
+        key, counts_key = jax.random.split(state.rng_key)
+        counts, attribution = recover_counts(counts_key, log_r, table, prior)
+        return state._replace(rng_key=key), _Draws(log_r, counts, statistics), attribution
+
+    return over_group(start_chain, targets), over_group(advance_chain, targets)
+
+
+class _Run:
+    """The chains of one table, in groups that each run side by side."""
+
+    def __init__(
+        self, table: np.ndarray, index: int, prior: np.ndarray, settings: Settings
+    ) -> None:
+        per_device = 1 if on_cpu() else _ACCELERATOR_CHAINS
+        usual = max(_CPU_CHAINS, per_device * len(devices()))
+        self.num_chains = settings.num_chains or usual
+        size = len(devices()) * (1 if on_cpu() else -(-self.num_chains // len(devices())))
+        start, self._advance = _compiled(settings.num_warmup, devices())
+        self._shared, self._num_warmup = (table, prior), settings.num_warmup
+        with float64():
+            self._states = [
+                start((np.arange(first, first + size),), (table, prior, index, settings.seed))
+                for first in range(0, self.num_chains, size)
+            ]
+        self._segments: list[list[_Draws]] = [[] for _ in self._states]
+        self._attributions = np.zeros((len(self._states), size, *table.shape))
+        self._num_attributions = np.zeros(len(self._states))
+
+    def extend_to(self, num_draws: int) -> _Draws:
+        """Run on until each chain has so many draws after its warm-up, and return them all."""
+        num_segments = -(-(self._num_warmup + num_draws) // _SEGMENT)
+
+        def run_group(group: int) -> None:
+            segments = self._segments[group]
+            while len(segments) < num_segments:
+                state, draws, attribution = self._advance((self._states[group],), self._shared)
+                if (
+                    len(segments) * _SEGMENT >= self._num_warmup
+                    or len(segments) + 1 == num_segments
+                ):
+                    self._attributions[group] += np.asarray(attribution)
+                    self._num_attributions[group] += 1
+                self._states[group] = state
+                segments.append(jax.device_get(draws))
+                advance_bar(1)
+
+        left = len(self._states) * (num_segments - len(self._segments[0]))
+        with progress_bar("sampling", left) as advance_bar:
+            run_tasks(run_group, range(len(self._states)))
+        groups = [jax.tree.map(lambda *parts: np.concatenate(parts, 1), *s) for s in self._segments]
+        kept = np.s_[: self.num_chains, self._num_warmup : self._num_warmup + num_draws]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[kept], *groups)
+
+    def attribution(self) -> np.ndarray:
+        """The mean over the chains."""
+        chains = np.concatenate(self._attributions)[: self.num_chains]
+        return np.asarray(chains.mean(axis=0) / self._num_attributions[0])
+
+
+class _Health(NamedTuple):
+    r_hat: float
+    effective_size: float
+    divergences: int
+
+    @classmethod
+    def of(cls, draws: _Draws) -> "_Health":
+        r = np.exp(draws.log_r)
+        divergences = int(draws.statistics["diverging"].sum())
+        return cls(diagnostics.r_hat(r), diagnostics.bulk_effective_size(r), divergences)
+
+    @property
+    def has_mixed(self) -> bool:
+        return self.r_hat <= LARGEST_R_HAT and self.effective_size >= SMALLEST_EFFECTIVE_SIZE
+
+
+def _log_evidence(draws: _Draws, table: np.ndarray, prior: np.ndarray, seed: int) -> Any:
+    """Fit the proposal to the first fifth of each chain, and bridge with the rest."""
+
+    def spaced(chains: np.ndarray, size: int) -> np.ndarray:
+        rows = chains.reshape(-1, len(prior))
+        return rows[np.arange(size) * len(rows) // size]
+
+    cut = -(-draws.log_r.shape[1] // 5)
+    pilot = np.random.default_rng(seed).permutation(spaced(draws.counts[:, :cut], _PILOT_DRAWS))
+    blocks = spaced(draws.log_r[:, cut:], _BRIDGE_BLOCKS * _BRIDGE_LENGTH)
+    blocks = blocks.reshape(_BRIDGE_BLOCKS, _BRIDGE_LENGTH, -1).transpose(1, 2, 0)
+    with float64():
+        return jax.device_get(_bridge_log_evidence(random_key(seed), blocks, pilot.T, table, prior))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class NutsSolution(SampledSolution):
+    """The result of NUTS."""
+
+    method = "nuts"
+    kept_counts: list[np.ndarray]
+    first_chains: Chains
+
+    def counts(self, rows: slice) -> list[np.ndarray]:
+        return self.kept_counts[rows]
+
+    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
+        return jax.tree.map(lambda part: thinned(part, num_draws), self.first_chains)
+
+    def shortfall(self) -> str:
+        found = self.monte_carlo
+        return (
+            f"R-hat was up to {found.r_hat.max():.3f} (limit {LARGEST_R_HAT}), the effective "
+            f"sample size down to {found.effective_sample_size.min():.0f} (at least "
+            f"{SMALLEST_EFFECTIVE_SIZE}), and {found.divergences.sum()} draws diverged; raise "
+            'num_draws and num_warmup, or use "gibbs"'
+        )
+
+
+def solve(tables: np.ndarray, prior: np.ndarray, settings: Settings) -> NutsSolution:
+    """Sample the tables one after the other."""
+    collector, kept_counts = Collector(len(tables)), []
+    for index in range(len(tables)):
+        table = pad_subjects(tables[[index]], padded_size(tables.shape[1]))[0]
+        run = _Run(table, index, prior, settings)
+        num_draws = settings.num_draws or _FIRST_DRAWS
+        health = _Health.of(draws := run.extend_to(num_draws))
+        while not (health.has_mixed or settings.num_draws or num_draws >= _MOST_DRAWS):
+            num_draws *= 2
+            health = _Health.of(draws := run.extend_to(num_draws))
+
+        alpha = prior + draws.counts
+        exceedance = over_alpha(core.exceedance_probability, alpha)
+        evidence, *errors = _log_evidence(draws, table, prior, settings.seed)
+        summary = (
+            alpha.mean(axis=(0, 1)) / alpha[0, 0].sum(),
+            exceedance.mean(axis=(0, 1)),
+            evidence,
+            health.has_mixed and not health.divergences,
+            run.attribution()[: tables.shape[1]],
+            (diagnostics.standard_error(exceedance), *errors, alpha[..., 0].size, *health),
+        )
+        collector.put(index, jax.tree.map(lambda part: np.asarray(part)[None], summary))
+        kept_counts.append(draws.counts.astype(np.min_scalar_type(len(table))))
+        if index == 0:
+            first_chains = Chains(draws.log_r, draws.statistics)
+
+    expected, exceedance, evidence, converged, shares, monte_carlo = collector.whole
+    return NutsSolution(
+        tables=tables,
+        prior=prior,
+        expected_frequency=expected,
+        exceedance_probability=exceedance,
+        log_evidence=evidence,
+        converged=converged,
+        monte_carlo=MonteCarlo(*monte_carlo),
+        shares=shares,
+        kept_counts=kept_counts,
+        first_chains=first_chains,
+    )

@@ -1,0 +1,38 @@
+"""All that differs between ArviZ 0.23, which Python 3.11 gets, and ArviZ 1."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+
+def _arviz() -> ModuleType:
+    with warnings.catch_warnings():
+        # Version 0.23 announces version 1 on import, which is no news about the user's analysis.
+        warnings.simplefilter("ignore", FutureWarning)
+        import arviz
+
+    return arviz
+
+
+def _is_version_one(arviz: ModuleType) -> bool:
+    return not arviz.__version__.startswith("0.")
+
+
+def from_groups(
+    groups: Mapping[str, Mapping[str, np.ndarray]],
+    coords: Mapping[str, Sequence[str]],
+    dims: Mapping[str, list[str]],
+    attrs: Mapping[str, str | int | float],
+) -> Any:
+    """An InferenceData or a DataTree. netCDF takes no attribute of another type than these."""
+    arviz = _arviz()
+    labels = {"coords": {name: list(values) for name, values in coords.items()}, "dims": dict(dims)}
+    if _is_version_one(arviz):
+        data = arviz.from_dict(groups, **labels)
+    else:
+        data = arviz.from_dict(**groups, **labels)
+    data.posterior.attrs.update(attrs)
+    return data
