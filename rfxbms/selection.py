@@ -160,6 +160,6 @@ def _check_some_model_is_possible(checked: Checked, sums: np.ndarray) -> None:
         worst = np.nanargmin(checked.evidence.values[table], axis=0)
         cells = [describe_cell(checked.evidence, (*table, i, k)) for k, i in enumerate(worst)]
         raise checked.evidence.error(
-            "fixed effects need one model that is possible for every subject, but each sums to -inf: "
-            + listing(cells, separator="; ")
+            "fixed effects need one model that is possible for every subject, but each sums to "
+            f"-inf: {listing(cells, separator='; ')}"
         )

@@ -5,7 +5,7 @@ import json
 from fractions import Fraction
 from typing import Any
 
-from rfxbms.options import METHODS, METRIC_CHOICES
+from rfxbms.options import METHODS
 
 
 def comma_list(text: str) -> list[str]:
@@ -33,22 +33,6 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def as_json(content: Any) -> str:
     """Strict JSON."""
     return json.dumps(content, allow_nan=False)
-
-
-def add_reading(parser: argparse.ArgumentParser) -> None:
-    """Add the options of `read_evidence`."""
-    group = parser.add_argument_group("reading")
-    group.add_argument("--metric", help=f"what the values are: {METRIC_CHOICES}")
-    group.add_argument("--subject", metavar="COLUMN", help="the column of subject IDs")
-    group.add_argument("--models", type=comma_list, metavar="A,B", help="the models to compare")
-    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark")
-    group.add_argument("--encoding", help="of a text file that is not UTF-8")
-
-
-def reading(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `read_evidence`."""
-    names = ("metric", "subject", "models", "decimal", "encoding")
-    return {name: getattr(arguments, name) for name in names}
 
 
 def add_analysis(parser: argparse.ArgumentParser) -> None:

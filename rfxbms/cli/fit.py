@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import rfxbms
 from rfxbms.cli import arguments as shared
+from rfxbms.cli import reading
 from rfxbms.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,8 +17,8 @@ def add_commands(commands: Any) -> None:
     """Add the two commands to the parser."""
     summary = "compare models from a table of log evidences"
     fit = commands.add_parser("fit", help=summary, description=summary)
-    fit.add_argument("file", metavar="FILE", help="a row for each subject, a column for each model")
-    shared.add_reading(fit)
+    fit.add_argument("files", nargs="+", metavar="FILE", help="a table, or one file for each model")
+    reading.add_options(fit)
     fit.set_defaults(run=_run_fit)
 
     summary = "run fit on a simulated study"
@@ -29,7 +30,10 @@ def add_commands(commands: Any) -> None:
 
 
 def _run_fit(arguments: argparse.Namespace) -> str:
-    return _analyse(rfxbms.read_evidence(arguments.file, **shared.reading(arguments)), arguments)
+    return _analyse(
+        rfxbms.read_evidence(reading.source(arguments.files), **reading.keywords(arguments)),
+        arguments,
+    )
 
 
 def _run_demo(arguments: argparse.Namespace) -> str:

@@ -51,7 +51,7 @@ def _summary_columns(columns: list[Column], values: np.ndarray) -> np.ndarray:
     summaries = [others.sum(1), others.mean(1), np.median(others, 1), spread, others.std(axis=1)]
     summaries.append(spread / np.sqrt(others.shape[1]))
     matches = np.isclose(complete.T[:, None], summaries, rtol=1e-5, atol=0.02).all(axis=-1)
-    return np.asarray(is_named & matches.any(axis=1))
+    return np.asarray(is_named & np.any(matches, axis=1))
 
 
 def _sums_up(row: np.ndarray, above: np.ndarray) -> bool:
