@@ -5,22 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from rfxbms.engines import exact, gibbs, variational
-from rfxbms.engines.solution import Solution
+from rfxbms.core.prior import Prior
+from rfxbms.engines.choice import solve
+from rfxbms.engines.problem import Problem, Settings
 from rfxbms.errors import ConvergenceWarning, listing
 from rfxbms.evidence import arguments
-from rfxbms.evidence.checks import Checked, check_choice, check_evidence, describe_cell
-from rfxbms.options import METHODS
+from rfxbms.evidence.checks import Checked, check_evidence, describe_cell
+from rfxbms.evidence.families import check_families
 from rfxbms.results import wording
 from rfxbms.results.base import read_only
 from rfxbms.results.fixed import FixedEffectsResult, centred_sums
 from rfxbms.results.random import RandomEffectsResult
-
-SINGLE_TABLE_ERROR = 0.002
-BATCH_ERROR = 0.01
-
-# Smaller errors would take over 10^9 draws.
-_SMALLEST_ERROR = 1e-5
 
 
 def random_effects(
@@ -28,6 +23,7 @@ def random_effects(
     *,
     prior: Any = 1.0,
     method: str = "auto",
+    families: Any = None,
     missing: str = "raise",
     seed: int = 0,
     standard_error: float | None = None,
@@ -44,11 +40,14 @@ def random_effects(
         A row for each subject and a column for each model. Leading axes are independent analyses.
         -inf means that a model is impossible for a subject.
     prior : float, vector, mapping or "1/K"
-        The Dirichlet prior's count for each model. SPM uses 1, and the VBA toolbox 1/K.
+        The Dirichlet prior's count for each model, or family. SPM uses 1, and the VBA toolbox 1/K.
     method : {"auto", "exact", "gibbs", "nuts", "vb"}
         "exact", "gibbs" and "nuts" give the true posterior, and "auto" takes "exact" where it is
         affordable and "gibbs" elsewhere.
         "vb" is the approximation that SPM, VBA and MACS report.
+    families : mapping or sequence, optional
+        Each family's models, by name or 0-based position, or one label for each model. The result
+        is then about the families.
     missing : {"raise", "drop"}
         What to do about a subject with a NaN. In a batch, each table drops its own.
     seed : int
@@ -82,41 +81,41 @@ def random_effects(
     >>> result.method, result.exceedance_probability.round(3)
     ('exact', array([0.891, 0.109]))
     """
-    check_choice("method", method, METHODS)
-    checked = check_evidence(log_evidence, missing)
-    counts = arguments.prior_counts(prior, checked.evidence.models)
-    seed = arguments.check_seed(seed)
-    if standard_error is None:
-        standard_error = SINGLE_TABLE_ERROR if checked.evidence.values.ndim == 2 else BATCH_ERROR
-    standard_error = arguments.number_between("standard_error", standard_error, _SMALLEST_ERROR, 1)
-    max_sweeps = arguments.optional_number("max_sweeps", max_sweeps, 1, 10**9)
-    num_chains = arguments.optional_number("num_chains", num_chains, 1, 10**4)
-    num_draws = arguments.optional_number("num_draws", num_draws, 8, 10**7)
-    num_warmup = arguments.whole_number("num_warmup", num_warmup, 0, 10**6)
+    settings = Settings(method, seed, standard_error, max_sweeps, num_chains, num_draws, num_warmup)
+    result = analyse(check_evidence(log_evidence, missing), prior, families, settings)
+    warn_unless_converged(result)
+    return result
 
-    tables = checked.tables
-    if method == "auto":
-        is_affordable = exact.Size.of(*tables.shape[1:]).is_within(exact.AFFORDABLE)
-        method = "exact" if is_affordable else "gibbs"
-    solution: Solution
-    if method == "gibbs":
-        solution = gibbs.solve(tables, counts, seed, standard_error, max_sweeps)
-    elif method == "nuts":
-        from rfxbms.engines import nuts  # NumPyro takes half a second to import
 
-        solution = nuts.solve(
-            tables, counts, nuts.Settings(seed, num_chains, num_draws, num_warmup)
-        )
-    else:
-        solution = (exact if method == "exact" else variational).solve(tables, counts)
-    if not solution.converged.all():
-        message = f'"{method}" did not converge: {wording.shortfall(solution)}'
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return RandomEffectsResult(*checked, solution)
+def analyse(
+    checked: Checked,
+    prior: Any,
+    families: Any,
+    settings: Settings,
+    streams: np.ndarray | None = None,
+) -> RandomEffectsResult:
+    """`random_effects` of checked tables, with no warning.
+
+    A sampler's result for a table of a batch depends on the seed and on the table's stream, which
+    by default is its position.
+    """
+    grouping = check_families(families, checked.evidence.models)
+    counts = arguments.prior_counts(prior, grouping.names if grouping else checked.evidence.models)
+    if streams is None and checked.evidence.values.ndim > 2:
+        streams = np.arange(len(checked.tables))
+    problem = Problem(checked.tables, Prior(counts, grouping and grouping.membership), streams)
+    return RandomEffectsResult(*checked, grouping, solve(problem, settings.checked()))
+
+
+def warn_unless_converged(result: RandomEffectsResult) -> None:
+    """Warn the caller of the public function that calls this one."""
+    if not result.converged:
+        message = f'"{result.method}" did not converge: {wording.shortfall(result.solution)}'
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
 def fixed_effects(
-    log_evidence: Any, *, prior: Any = None, missing: str = "raise"
+    log_evidence: Any, *, prior: Any = None, families: Any = None, missing: str = "raise"
 ) -> FixedEffectsResult:
     """Find which model is right, if the same one is right for every subject.
 
@@ -125,7 +124,9 @@ def fixed_effects(
     log_evidence : array of shape (..., N, K), DataFrame, DataArray or Evidence
         As for `random_effects`.
     prior : vector or mapping, optional
-        The models' prior probabilities, up to a factor. The default is uniform.
+        The prior probabilities of the models or families, up to a factor. The default is uniform.
+    families : mapping or sequence, optional
+        As for `random_effects`. A family's prior probability is split evenly among its models.
     missing : {"raise", "drop"}
         What to do about a subject with a NaN.
 
@@ -146,11 +147,13 @@ def fixed_effects(
            [-2.,  0.]])
     """
     checked = check_evidence(log_evidence, missing)
-    weights = arguments.positive_weights(1 if prior is None else prior, checked.evidence.models)
+    grouping = check_families(families, checked.evidence.models)
+    names = grouping.names if grouping else checked.evidence.models
+    weights = arguments.positive_weights(1 if prior is None else prior, names)
     weights = weights / weights.max()  # so that their sum is finite
     sums, offset = centred_sums(checked.evidence.values)
     _check_some_model_is_possible(checked, sums)
-    return FixedEffectsResult(*checked, read_only(weights / weights.sum()), sums, offset)
+    return FixedEffectsResult(*checked, grouping, read_only(weights / weights.sum()), sums, offset)
 
 
 def _check_some_model_is_possible(checked: Checked, sums: np.ndarray) -> None:

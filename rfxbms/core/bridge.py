@@ -8,6 +8,7 @@ from jaxtyping import Float
 from rfxbms.core import sweep as sweeps
 from rfxbms.core import tally as tallies
 from rfxbms.core.likelihood import LogEvidence, Study, against_null, centre, omnibus_risk_error
+from rfxbms.core.prior import Prior
 from rfxbms.core.proposal import fit_proposal
 
 # The pivot's fixed-point iteration gains a digit or more at each step.
@@ -30,7 +31,7 @@ def bridge_log_evidence(
     log_r: Float[Array, "length models blocks"],
     pilot_counts: Float[Array, "models pilot"],
     log_evidence: Float[Array, "subjects models"],
-    prior: Float[Array, " models"],
+    prior: Prior,
 ) -> tuple[LogEvidence, Array, Array]:
     """The log evidence, its standard error, and that of the omnibus risk.
 
@@ -38,7 +39,7 @@ def bridge_log_evidence(
     counts to which the proposal is fitted.
     """
     tables = centre(log_evidence)
-    study = Study.of(tables, prior)
+    study = Study.of(tables, prior.model_counts)
     proposal = fit_proposal(pilot_counts, study)
 
     def weigh(step: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -55,5 +56,5 @@ def bridge_log_evidence(
 
     start = own.mean()
     centred, error = lax.fori_loop(0, _PIVOT_STEPS, refine, (start, start))
-    evidence = against_null(tables, centred)
+    evidence = against_null(tables, centred, prior.null_frequencies)
     return evidence, error, omnibus_risk_error(evidence.over_null, error)

@@ -77,6 +77,7 @@ class Lattice(NamedTuple):
     predecessors: Int[Array | np.ndarray, "free_models slots"]
     log_prior: Float[Array | np.ndarray, " states"]  # -inf for the states that padding adds
     num_subjects: int | Array  # rows past this are padding
+    null_frequencies: Float[Array | np.ndarray, " models"] | None = None
 
 
 def needs_log_space(
@@ -155,7 +156,8 @@ def exact_weights(
     rows = _rows(tables.log_likelihood, lattice.num_subjects, in_log_space)
     weights, log_unit = _weights(_coefficients(rows, lattice, in_log_space), lattice, in_log_space)
     total = weights.sum(axis=0)
-    return (weights * (1 / total)).T, against_null(tables, jnp.log(total) + log_unit)
+    evidence = against_null(tables, jnp.log(total) + log_unit, lattice.null_frequencies)
+    return (weights * (1 / total)).T, evidence
 
 
 def exact_means(

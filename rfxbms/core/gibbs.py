@@ -27,6 +27,7 @@ from rfxbms.core.likelihood import (
     centre,
     omnibus_risk_error,
 )
+from rfxbms.core.prior import Prior
 from rfxbms.core.proposal import Proposal, fit_proposal
 from rfxbms.core.quadrature import MOST_SUBJECTS_ON_SHARED_GRID, count_exceedance
 from rfxbms.core.sweep import Sweep, attribution_sum, sweep
@@ -99,25 +100,27 @@ class Estimate(NamedTuple):
 def start_run(
     key: Array,
     log_evidence: Float[Array, "subjects models"],
-    prior: Float[Array, " models"],
+    prior: Prior,
     *,
     num_chains: int,
 ) -> Run:
     """Start half of the chains from the prior, and half from each subject's own evidence."""
-    study = Study.of(centre(log_evidence), prior)
+    study = Study.of(centre(log_evidence), prior.model_counts)
     num_subjects = len(log_evidence)
     shares = study.likelihood / study.likelihood.sum(axis=1, keepdims=True)
     own = (shares * study.present[:, None]).sum(axis=0)
     counts = jnp.tile(own[:, None] * (jnp.arange(num_chains) % 2), (DRAWS_PER_ROUND, 1, 1))
     shapes = jax.eval_shape(lambda: fit_proposal(tallies.side_by_side(counts), study))
     proposal = jax.tree.map(jnp.zeros_like, shapes)
-    _, tally = jax.eval_shape(lambda: _round(key, counts[0], study, proposal, 1, 0.0, True, False))
+    _, tally = jax.eval_shape(
+        lambda: _round(key, counts[0], study, prior, proposal, 1, 0.0, True, False)
+    )
     return Run(
         key=key,
         counts=counts,
         proposal=proposal,
         tally=jax.tree.map(jnp.zeros_like, tally),
-        log_pivot=jnp.zeros((), prior.dtype),
+        log_pivot=jnp.zeros((), counts.dtype),
         # The posterior of a larger study is narrower, and takes more fits to close in on.
         warm_up_left=jnp.int32(max(2, (num_subjects // 32).bit_length())),
         thinning=jnp.int32(1),
@@ -132,6 +135,7 @@ def _round(
     key: Array,
     counts: Array,
     study: Study,
+    prior: Prior,
     proposal: Proposal,
     thinning: Array | int,
     log_pivot: Array | float,
@@ -154,17 +158,19 @@ def _round(
     def integrate() -> Array:
         size = len(study.present)
         if not has_even_prior or size > MOST_SUBJECTS_ON_SHARED_GRID:
-            each = lax.map(lambda n: exceedance_probability(n.T + study.prior).T, draws.counts)
+            each = lax.map(lambda n: exceedance_probability(prior.alpha(n.T)).T, draws.counts)
             return each.sum(axis=0)
-        columns = tallies.side_by_side(draws.counts)
-        each = count_exceedance(columns, study.prior[0], most_subjects=size)
+        columns = prior.pooled(tallies.side_by_side(draws.counts).T).T
+        each = count_exceedance(columns, prior.counts[0], most_subjects=size)
         return each.reshape(len(columns), DRAWS_PER_ROUND, -1).sum(axis=1)
 
     watched = jnp.concatenate([draws.counts, draws.log_likelihood[:, None]], axis=1)
     log_pivot = jnp.where(is_warm_up, draws.log_weight[-1].mean(), log_pivot)
     return draws.counts, Tally(
         length=jnp.asarray(DRAWS_PER_ROUND, counts.dtype),
-        exceedance=lax.cond(is_warm_up, lambda: jnp.zeros_like(counts), integrate),
+        exceedance=lax.cond(
+            is_warm_up, lambda: jnp.zeros_like(counts[: len(prior.counts)]), integrate
+        ),
         watched=watched.sum(axis=0),
         watched_squares=(watched**2).sum(axis=(0, 2)),
         first_watched=watched[0].mean(axis=-1),
@@ -176,7 +182,7 @@ def _round(
 def _estimate(
     tally: Tally,
     tables: Centred,
-    prior: Array,
+    prior: Prior,
     goal: Goal,
     sweeps: Array,
     memory: Array,
@@ -184,7 +190,7 @@ def _estimate(
 ) -> Estimate:
     exceedance, error = tallies.exceedance(tally, memory)
     centred_log_evidence, evidence_error = tallies.log_evidence(tally.log_bridge)
-    evidence = against_null(tables, centred_log_evidence)
+    evidence = against_null(tables, centred_log_evidence, prior.null_frequencies)
     num_draws, mixing = tallies.num_draws(tally), tallies.mixing(tally)
     is_early = sweeps < _EVIDENCE_BUDGET_SHARE * goal.max_sweeps
     evidence_goal = jnp.where(is_early, _EVIDENCE_ERROR_RATIO * goal.standard_error, jnp.inf)
@@ -197,7 +203,7 @@ def _estimate(
             _FEWEST_DRAWS / goal.standard_error / num_draws,
         ]
     )
-    alpha = prior + tally.watched[:-1].sum(axis=-1) / num_draws
+    alpha = prior.model_counts + tally.watched[:-1].sum(axis=-1) / num_draws
     return Estimate(
         expected_frequency=alpha / alpha.sum(),
         exceedance_probability=exceedance,
@@ -217,7 +223,7 @@ def _estimate(
 def advance_run(
     run: Run,
     log_evidence: Float[Array, "subjects models"],
-    prior: Float[Array, " models"],
+    prior: Prior,
     goal: Goal,
     *,
     has_even_prior: bool = False,
@@ -230,7 +236,7 @@ def advance_run(
     The chains are cut into shards, and `spread` may share `function(shards, rest)` among devices.
     """
     tables = centre(log_evidence)
-    study = Study.of(tables, prior)
+    study = Study.of(tables, prior.model_counts)
     keys = jax.random.split(run.key, 1 + num_shards)
     is_warm_up = run.warm_up_left > 0
     proposal = lax.cond(
@@ -245,7 +251,7 @@ def advance_run(
         return lax.map(lambda shard: one_round(*shard, *rest), shards)
 
     shards = (keys[1:], jnp.stack(jnp.split(run.counts[-1], num_shards, axis=-1)))
-    rest = (study, proposal, run.thinning, run.log_pivot, is_warm_up)
+    rest = (study, prior, proposal, run.thinning, run.log_pivot, is_warm_up)
     counts, latest = spread(over_shards)(shards, rest)
     counts, latest = tallies.side_by_side(counts), tallies.join(latest)
     tally = lax.cond(run.has_tally, lambda: tallies.merge(run.tally, latest), lambda: latest)
@@ -263,7 +269,7 @@ def advance_run(
     slows_down = restarts & (~is_drifting | (run.restarts % 3 == 2))
     has_tally = ~is_warm_up & ~restarts
 
-    memory = jnp.maximum(_EASY_PRIOR / (prior.min() * run.thinning), 1)
+    memory = jnp.maximum(_EASY_PRIOR / (study.prior.min() * run.thinning), 1)
     estimate = _estimate(tally, tables, prior, goal, sweeps, memory, is_mixed)
     return Run(
         key=keys[0],

@@ -3,13 +3,15 @@
 Only differences within a subject's row bear on the frequencies, so each row is taken relative to
 its largest value. A row with a NaN is an absent subject: one that was dropped, or padding.
 
-The null hypothesis is that every frequency is 1 / K (Rigoux et al. 2014, NeuroImage 84:971).
+The null hypothesis fixes the frequencies, by default at 1 / K (Rigoux et al. 2014, NeuroImage
+84:971).
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
@@ -61,9 +63,17 @@ def log_product(factors: Float[Array, "num_factors ..."]) -> Array:
     return jnp.log(jnp.maximum(grouped.prod(axis=1), jnp.finfo(factors.dtype).tiny)).sum(axis=0)
 
 
-def against_null(tables: Centred, centred_log_evidence: Float[Array, "*batch"]) -> LogEvidence:
+def against_null(
+    tables: Centred,
+    centred_log_evidence: Float[Array, "*batch"],
+    null_frequencies: Float[Array | np.ndarray, " models"] | None,
+) -> LogEvidence:
     """Set the log evidence of the centred tables beside that of the null hypothesis."""
-    null = log_product(jnp.exp(tables.log_likelihood).mean(axis=1))
+    likelihood = jnp.exp(tables.log_likelihood)
+    if null_frequencies is not None:
+        weights = len(null_frequencies) * null_frequencies
+        likelihood *= jnp.expand_dims(weights, range(1, likelihood.ndim - 1))
+    null = log_product(jnp.where(tables.present, likelihood.mean(axis=1), 1))
     return LogEvidence(null + tables.offset, centred_log_evidence - null)
 
 

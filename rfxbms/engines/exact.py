@@ -11,7 +11,10 @@ import numpy as np
 from rfxbms.core import exact as kernels
 from rfxbms.core import frequencies as core
 from rfxbms.core.frequencies import DirichletMixture
-from rfxbms.engines.solution import Solution
+from rfxbms.core.prior import Prior
+from rfxbms.core.tally import NUM_GROUPS
+from rfxbms.engines.problem import Problem
+from rfxbms.engines.solution import Chains, Solution, draw_log_frequencies
 from rfxbms.errors import InputError
 from rfxbms.frequencies import over_alpha
 from rfxbms.runtime.batching import map_rows, padded_size
@@ -38,6 +41,9 @@ LIMIT = Size(models=256, values=3e7, operations=4e9)
 # Up to here the recursion is about as fast as sampling, or faster.
 AFFORDABLE = Size(models=64, values=2e6, operations=1e8)
 
+# Up to here, for one table, it takes less time than the sampler does to compile.
+AFFORDABLE_ONCE = Size(models=64, values=5e6, operations=1e9)
+
 # Past this, for a whole batch, a compile costs less than working on padding.
 _WORTH_PADDING = Size(models=LIMIT.models, values=5e6, operations=3e8)
 
@@ -48,8 +54,9 @@ class _Plan(NamedTuple):
     size: int  # subjects, with the padding
     lattice: kernels.Lattice
     in_log_space: bool
-    alpha: np.ndarray  # (states, K)
-    statistics: np.ndarray  # (2 K, padded states): expected frequencies, then exceedances
+    alpha: np.ndarray  # (components, F)
+    components: np.ndarray | None  # (states,): with families, many states share a component
+    statistics: np.ndarray  # (K + F, padded states): expected frequencies, then exceedances
 
     def run(self, kernel: Callable[..., Any], tables: np.ndarray, *shared: Any) -> Any:
         # The recursion gathers whole rows of a chunk, so it gains from more than fit the cache.
@@ -65,35 +72,50 @@ class _Plan(NamedTuple):
         )
 
 
+def _distinct(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and each row's place among them. `np.unique` is slow along an axis."""
+    place = np.zeros(len(counts), int)
+    for column in counts.T[:-1].astype(int):
+        _, first, place = np.unique(
+            place * (column.max() + 1) + column, return_index=True, return_inverse=True
+        )
+    return counts[first], place
+
+
 @functools.lru_cache(maxsize=8)
-def _plan(num_subjects: int, size: int, prior: tuple[float, ...]) -> _Plan:
-    counts = kernels.count_vectors(num_subjects, len(prior))
-    alpha = counts + np.array(prior)
+def _plan(
+    num_subjects: int, size: int, prior_counts: tuple[float, ...], families: tuple[int, ...] | None
+) -> _Plan:
+    prior = Prior(np.array(prior_counts), families and np.eye(len(prior_counts))[:, families])
+    num_models = len(prior.model_counts)
+    counts = kernels.count_vectors(num_subjects, num_models)
+    distinct, components = _distinct(prior.pooled(counts)) if families else (counts, None)
+    alpha = distinct + prior.counts
     alpha.flags.writeable = False
-    log_prior = kernels.log_assignment_prior(counts, np.array(prior))
-    statistics = [alpha / alpha[0].sum(), over_alpha(core.exceedance_probability, alpha)]
-    padding = (0, kernels.num_states(size, len(prior)) - len(counts))
+    exceedance = over_alpha(core.exceedance_probability, alpha)
+    statistics = np.zeros((num_models + len(prior.counts), kernels.num_states(size, num_models)))
+    statistics[:num_models, : len(counts)] = ((counts + prior.model_counts) / alpha[0].sum()).T
+    statistics[num_models:, : len(counts)] = (exceedance[components] if families else exceedance).T
+    log_prior = kernels.log_assignment_prior(counts, prior.model_counts)
     lattice = kernels.Lattice(
-        kernels.predecessors(size, len(prior)),
-        np.pad(log_prior, padding, constant_values=-np.inf),
+        kernels.predecessors(size, num_models),
+        np.pad(log_prior, (0, statistics.shape[1] - len(counts)), constant_values=-np.inf),
         num_subjects,
+        prior.null_frequencies,
     )
-    return _Plan(
-        size,
-        lattice,
-        kernels.needs_log_space(log_prior, num_subjects, len(prior)),
-        alpha,
-        np.ascontiguousarray(np.pad(np.hstack(statistics).T, ((0, 0), padding))),
-    )
+    in_log_space = kernels.needs_log_space(log_prior, num_subjects, num_models)
+    return _Plan(size, lattice, in_log_space, alpha, components, statistics)
 
 
-def _plan_for(tables: np.ndarray, prior: np.ndarray) -> _Plan:
-    num_tables, num_subjects, num_models = tables.shape
+def _plan_for(problem: Problem) -> _Plan:
+    num_tables, num_subjects, num_models = problem.tables.shape
     size = padded_size(num_subjects)
     padded = Size.of(size, num_models)
     if not padded._replace(operations=padded.operations * num_tables).is_within(_WORTH_PADDING):
         size = num_subjects
-    return _plan(num_subjects, size, tuple(prior))
+    counts, membership = problem.prior
+    families = None if membership is None else tuple(membership.argmax(axis=0))
+    return _plan(num_subjects, size, tuple(counts), families)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,34 +128,43 @@ class ExactSolution(Solution):
     def num_components(self) -> int:
         return kernels.num_states(*self.tables.shape[1:])
 
+    def _weights(self, rows: slice) -> np.ndarray:
+        weights, _ = _plan_for(self.problem).run(kernels.exact_weights, self.tables[rows])
+        return np.asarray(weights[:, : self.num_components])
+
     def posterior(self, rows: slice) -> DirichletMixture:
-        plan = _plan_for(self.tables, self.prior)
-        weights, _ = plan.run(kernels.exact_weights, self.tables[rows])
+        plan, weights = _plan_for(self.problem), self._weights(rows)
+        if plan.components is not None:
+            weights = np.array([np.bincount(plan.components, row) for row in weights])
         with np.errstate(divide="ignore"):
-            return DirichletMixture(np.log(weights[:, : self.num_components]), plan.alpha)
+            return DirichletMixture(np.log(weights), plan.alpha)
+
+    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
+        (weights,), counts = self._weights(slice(1)), kernels.count_vectors(*self.tables.shape[1:])
+        drawn = rng.choice(counts, (NUM_GROUPS, num_draws), p=weights / weights.sum())
+        return Chains(draw_log_frequencies(rng, self.prior.model_counts + drawn), {})
 
     def attribution(self) -> np.ndarray:
-        shares = _plan_for(self.tables, self.prior).run(kernels.exact_attribution, self.tables)
+        shares = _plan_for(self.problem).run(kernels.exact_attribution, self.tables)
         return np.asarray(shares[:, : self.tables.shape[1]])
 
 
-def solve(tables: np.ndarray, prior: np.ndarray) -> ExactSolution:
+def solve(problem: Problem) -> ExactSolution:
     """Run the recursion for every table."""
-    _, num_subjects, num_models = tables.shape
+    num_tables, num_subjects, num_models = problem.tables.shape
     if not Size.of(num_subjects, num_models).is_within(LIMIT):
         digits = math.log10(kernels.num_states(num_subjects, num_models))
         raise InputError(
             f"{num_subjects} subjects and {num_models} models, with 10^{digits:.1f} count vectors, "
             'are past the size limit of "exact"; method "gibbs" samples the same posterior'
         )
-    plan = _plan_for(tables, prior)
-    means, log_evidence = plan.run(kernels.exact_means, tables, plan.statistics)
+    plan = _plan_for(problem)
+    means, log_evidence = plan.run(kernels.exact_means, problem.tables, plan.statistics)
     np.minimum(means, 1, out=means)  # rounding can pass 1
     return ExactSolution(
-        tables=tables,
-        prior=prior,
-        expected_frequency=means[:, :num_models],
+        problem=problem,
+        model_frequency=means[:, :num_models],
         exceedance_probability=means[:, num_models:],
         log_evidence=log_evidence,
-        converged=np.ones(len(tables), bool),
+        converged=np.ones(num_tables, bool),
     )

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from rfxbms.core import gibbs as kernels
+from rfxbms.core.prior import Prior
 from rfxbms.core.sampling import random_key
 from rfxbms.core.tally import NUM_GROUPS
+from rfxbms.engines.problem import Problem, Settings
 from rfxbms.engines.solution import (
     Chains,
     MonteCarlo,
@@ -45,7 +47,7 @@ _BUDGET_OPERATIONS = 2e6
 _BUDGET_MULTIPLES = (10, 400)
 
 
-class Settings(NamedTuple):
+class _Plan(NamedTuple):
     """What decides a run, beside the table and the prior."""
 
     seed: int
@@ -54,12 +56,11 @@ class Settings(NamedTuple):
     group_size: int  # the tables that run side by side
 
 
-def _settings(
-    tables: np.ndarray, seed: int, standard_error: float, max_sweeps: int | None
-) -> Settings:
+def _plan_for(problem: Problem, settings: Settings) -> _Plan:
+    tables, standard_error = problem.tables, settings.target_error(problem)
     num_tables, num_subjects, num_models = tables.shape
     fit = max(power_of_two_within(_ACCELERATOR_CELLS // tables[0].size), _FEWEST_CHAINS)
-    if num_tables == 1:
+    if problem.is_single:
         share = NUM_GROUPS * -(-_FEWEST_CHAINS // (NUM_GROUPS * len(devices())))
         num_chains = len(devices()) * (share if on_cpu() else min(fit, _MOST_ACCELERATOR_CHAINS))
         group_size = 1
@@ -68,11 +69,14 @@ def _settings(
         enough = power_of_two_within(2 * num_tables - 1)
         per_device = 1 if on_cpu() else min(fit // num_chains, _MOST_ACCELERATOR_TABLES, enough)
         group_size = per_device * len(devices())
+    max_sweeps = settings.max_sweeps
     if max_sweeps is None:
         operations = (num_subjects + 200) * (num_models + 20)  # in one sweep of one chain
         multiple = np.clip(_BUDGET_OPERATIONS / operations, *_BUDGET_MULTIPLES)
         max_sweeps = max(multiple / (4 * standard_error**2) / num_chains, 1000)
-    return Settings(seed, kernels.Goal(standard_error, float(max_sweeps)), num_chains, group_size)
+    return _Plan(
+        settings.seed, kernels.Goal(standard_error, float(max_sweeps)), num_chains, group_size
+    )
 
 
 @functools.cache
@@ -82,8 +86,8 @@ def _compiled(
     """The two steps of a run. The devices share the chains of one table, or a group's tables."""
     by_chain, by_table = (targets, targets[:1]) if shares_chains else (targets[:1], targets)
 
-    def start_run(index: Array, table: Array, prior: Array, seed: int) -> kernels.Run:
-        key = jax.random.fold_in(random_key(seed), index)
+    def start_run(stream: Array, table: Array, prior: Prior, seed: int) -> kernels.Run:
+        key = jax.random.fold_in(random_key(seed), stream)
         return kernels.start_run(key, table, prior, num_chains=num_chains)
 
     def advance_run(*arguments: Any) -> tuple[kernels.Run, kernels.Estimate]:
@@ -103,27 +107,26 @@ class _Outcome(NamedTuple):
 
 
 def _sample_group(
-    tables: np.ndarray,
+    problem: Problem,
     indices: np.ndarray,
-    prior: np.ndarray,
-    settings: Settings,
+    plan: _Plan,
     keeps_counts: bool,
     advance_bar: Callable[[float], object],
 ) -> list[_Outcome]:
     """Run some of the tables side by side. Each one's outcome is taken when it finishes."""
-    start, advance = _compiled(
-        settings.num_chains, bool(np.ptp(prior) == 0), len(tables) == 1, devices()
-    )
-    padded = pad_rows(indices, settings.group_size)
+    tables, prior, _ = problem
+    has_even_prior = bool(np.ptp(prior.counts) == 0)
+    start, advance = _compiled(plan.num_chains, has_even_prior, problem.is_single, devices())
+    padded = pad_rows(indices, plan.group_size)
     group = pad_subjects(tables[padded], padded_size(tables.shape[1]))
-    run = start((padded, group), (prior, settings.seed))
+    run = start((problem.stream(padded), group), (prior, plan.seed))
 
     outcomes: dict[int, _Outcome] = {}
     rounds: list[list[np.ndarray]] = [[] for _ in indices]
     count_type = np.min_scalar_type(tables.shape[1])
     shown = 0.0
     while len(outcomes) < len(indices):
-        run, estimate = advance((run, group), (prior, settings.goal))
+        run, estimate = advance((run, group), (prior, plan.goal))
         has_tally, is_finished = np.asarray(run.has_tally), np.asarray(run.is_finished)
         for row in set(range(len(indices))) - outcomes.keys():
             if keeps_counts and has_tally[row]:
@@ -142,23 +145,22 @@ def _sample_group(
 
 
 def _sample(
-    tables: np.ndarray,
+    problem: Problem,
     indices: np.ndarray,
-    prior: np.ndarray,
-    settings: Settings,
+    plan: _Plan,
     keeps_counts: bool,
     receive: Callable[[int, _Outcome], None],
 ) -> None:
-    """Hand each table's outcome to `receive`. It depends on the seed and the table's index."""
+    """Hand each table's outcome to `receive`. It depends on the seed and the table's stream."""
 
     def run_group(start: int) -> None:
-        group = indices[start : start + settings.group_size]
-        outcomes = _sample_group(tables, group, prior, settings, keeps_counts, advance_bar)
+        group = indices[start : start + plan.group_size]
+        outcomes = _sample_group(problem, group, plan, keeps_counts, advance_bar)
         for index, outcome in zip(group, outcomes, strict=True):
             receive(index, outcome)
 
     with progress_bar("sampling", len(indices)) as advance_bar:
-        run_tasks(run_group, range(0, len(indices), settings.group_size))
+        run_tasks(run_group, range(0, len(indices), plan.group_size))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -166,7 +168,7 @@ class GibbsSolution(SampledSolution):
     """The result of the Gibbs sampler."""
 
     method = "gibbs"
-    settings: Settings
+    plan: _Plan
     kept_counts: np.ndarray | None
 
     def counts(self, rows: slice) -> list[np.ndarray]:
@@ -175,15 +177,16 @@ class GibbsSolution(SampledSolution):
         # A batch's draws would fill the memory, so they are drawn again.
         indices = np.arange(len(self.tables))[rows]
         outcomes: dict[int, Any] = {}
-        _sample(self.tables, indices, self.prior, self.settings, True, outcomes.__setitem__)
+        _sample(self.problem, indices, self.plan, True, outcomes.__setitem__)
         return [outcomes[index].counts for index in indices]
 
     def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
-        joined = self.counts(slice(1))[0].reshape(NUM_GROUPS, -1, len(self.prior))
-        return Chains(draw_log_frequencies(rng, self.prior + thinned(joined, num_draws)), {})
+        joined = self.counts(slice(1))[0].reshape(NUM_GROUPS, -1, self.tables.shape[2])
+        alpha = self.prior.model_counts + thinned(joined, num_draws)
+        return Chains(draw_log_frequencies(rng, alpha), {})
 
     def shortfall(self) -> str:
-        errors, goal = self.monte_carlo, self.settings.goal
+        errors, goal = self.monte_carlo, self.plan.goal
         return (
             f"at max_sweeps = {goal.max_sweeps:,.0f} the standard errors were up to "
             f"{errors.exceedance_error.max():.2g} for the exceedance probabilities (target "
@@ -193,11 +196,9 @@ class GibbsSolution(SampledSolution):
         )
 
 
-def solve(
-    tables: np.ndarray, prior: np.ndarray, seed: int, standard_error: float, max_sweeps: int | None
-) -> GibbsSolution:
+def solve(problem: Problem, settings: Settings) -> GibbsSolution:
     """Sample every table until it reaches the standard error, or its budget of sweeps."""
-    settings = _settings(tables, seed, standard_error, max_sweeps)
+    tables, plan = problem.tables, _plan_for(problem, settings)
     collector = Collector(len(tables))
     kept: list[np.ndarray | None] = [None]
 
@@ -205,12 +206,11 @@ def solve(
         collector.put(index, outcome.estimate)
         kept[0] = outcome.counts
 
-    _sample(tables, np.arange(len(tables)), prior, settings, len(tables) == 1, receive)
+    _sample(problem, np.arange(len(tables)), plan, problem.is_single, receive)
     found = collector.whole
     return GibbsSolution(
-        tables=tables,
-        prior=prior,
-        expected_frequency=found.expected_frequency,
+        problem=problem,
+        model_frequency=found.expected_frequency,
         exceedance_probability=found.exceedance_probability,
         log_evidence=found.log_evidence,
         converged=found.converged,
@@ -223,7 +223,7 @@ def solve(
             found.effective_sample_size,
             divergences=np.zeros(len(tables), int),
         ),
-        settings=settings,
+        plan=plan,
         shares=found.attribution[:, : tables.shape[1]],
         kept_counts=kept[0],
     )

@@ -18,8 +18,10 @@ from numpyro.infer.util import potential_energy
 
 from rfxbms.core import frequencies as core
 from rfxbms.core.bridge import bridge_log_evidence, recover_counts
+from rfxbms.core.prior import Prior
 from rfxbms.core.sampling import random_key
 from rfxbms.engines import diagnostics
+from rfxbms.engines.problem import Problem, Settings
 from rfxbms.engines.solution import Chains, MonteCarlo, SampledSolution, thinned
 from rfxbms.frequencies import over_alpha
 from rfxbms.model import coordinates, hierarchy, log_frequencies
@@ -44,15 +46,6 @@ _TARGET_ACCEPTANCE = 0.95
 _BRIDGE_BLOCKS, _BRIDGE_LENGTH, _PILOT_DRAWS = 32, 128, 1024
 
 _bridge_log_evidence = jax.jit(bridge_log_evidence)
-
-
-class Settings(NamedTuple):
-    """What decides a run, beside the table and the prior."""
-
-    seed: int
-    num_chains: int | None
-    num_draws: int | None
-    num_warmup: int
 
 
 class _Draws(NamedTuple):
@@ -81,8 +74,8 @@ def _compiled(num_warmup: int, targets: tuple[Any, ...]) -> tuple[Callable[..., 
         )
         return state, sample_kernel
 
-    def start_chain(chain: Array, table: Array, prior: Array, index: int, seed: int) -> Any:
-        key = jax.random.fold_in(jax.random.fold_in(random_key(seed), index), chain)
+    def start_chain(chain: Array, table: Array, prior: Array, stream: int, seed: int) -> Any:
+        key = jax.random.fold_in(jax.random.fold_in(random_key(seed), stream), chain)
         return prepared(key, table, prior)[0]
 
     def advance_chain(state: Any, table: Array, prior: Array) -> tuple[Any, _Draws, Array]:
@@ -113,7 +106,7 @@ class _Run:
     """The chains of one table, in groups that each run side by side."""
 
     def __init__(
-        self, table: np.ndarray, index: int, prior: np.ndarray, settings: Settings
+        self, table: np.ndarray, stream: int, prior: np.ndarray, settings: Settings
     ) -> None:
         per_device = 1 if on_cpu() else _ACCELERATOR_CHAINS
         usual = max(_CPU_CHAINS, per_device * len(devices()))
@@ -123,7 +116,7 @@ class _Run:
         self._shared, self._num_warmup = (table, prior), settings.num_warmup
         with float64():
             self._states = [
-                start((np.arange(first, first + size),), (table, prior, index, settings.seed))
+                start((np.arange(first, first + size),), (table, prior, stream, settings.seed))
                 for first in range(0, self.num_chains, size)
             ]
         self._segments: list[list[_Draws]] = [[] for _ in self._states]
@@ -177,11 +170,11 @@ class _Health(NamedTuple):
         return self.r_hat <= LARGEST_R_HAT and self.effective_size >= SMALLEST_EFFECTIVE_SIZE
 
 
-def _log_evidence(draws: _Draws, table: np.ndarray, prior: np.ndarray, seed: int) -> Any:
+def _log_evidence(draws: _Draws, table: np.ndarray, prior: Prior, seed: int) -> Any:
     """Fit the proposal to the first fifth of each chain, and bridge with the rest."""
 
     def spaced(chains: np.ndarray, size: int) -> np.ndarray:
-        rows = chains.reshape(-1, len(prior))
+        rows = chains.reshape(-1, table.shape[1])
         return rows[np.arange(size) * len(rows) // size]
 
     cut = -(-draws.log_r.shape[1] // 5)
@@ -216,20 +209,21 @@ class NutsSolution(SampledSolution):
         )
 
 
-def solve(tables: np.ndarray, prior: np.ndarray, settings: Settings) -> NutsSolution:
+def solve(problem: Problem, settings: Settings) -> NutsSolution:
     """Sample the tables one after the other."""
+    tables, prior, _ = problem
     collector, kept_counts = Collector(len(tables)), []
     for index in range(len(tables)):
         table = pad_subjects(tables[[index]], padded_size(tables.shape[1]))[0]
-        run = _Run(table, index, prior, settings)
+        run = _Run(table, int(problem.stream(index)), prior.model_counts, settings)
         num_draws = settings.num_draws or _FIRST_DRAWS
         health = _Health.of(draws := run.extend_to(num_draws))
         while not (health.has_mixed or settings.num_draws or num_draws >= _MOST_DRAWS):
             num_draws *= 2
             health = _Health.of(draws := run.extend_to(num_draws))
 
-        alpha = prior + draws.counts
-        exceedance = over_alpha(core.exceedance_probability, alpha)
+        alpha = prior.model_counts + draws.counts
+        exceedance = over_alpha(core.exceedance_probability, prior.alpha(draws.counts))
         evidence, *errors = _log_evidence(draws, table, prior, settings.seed)
         summary = (
             alpha.mean(axis=(0, 1)) / alpha[0, 0].sum(),
@@ -246,9 +240,8 @@ def solve(tables: np.ndarray, prior: np.ndarray, settings: Settings) -> NutsSolu
 
     expected, exceedance, evidence, converged, shares, monte_carlo = collector.whole
     return NutsSolution(
-        tables=tables,
-        prior=prior,
-        expected_frequency=expected,
+        problem=problem,
+        model_frequency=expected,
         exceedance_probability=exceedance,
         log_evidence=evidence,
         converged=converged,

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -10,9 +11,14 @@ from jax import Array
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.likelihood import LogEvidence
 from rfxbms.core.mode import posterior_mode
+from rfxbms.core.prior import Prior
 from rfxbms.core.sampling import log_dirichlet_draws, random_key
-from rfxbms.core.tally import NUM_GROUPS
+from rfxbms.engines.problem import Problem
+from rfxbms.frequencies import likeliest_frequency
 from rfxbms.runtime.batching import map_rows, pad_rows, subjects_to_compile_for
+
+# Posteriors are worked on so many mixture weights at a time, which bounds memory.
+_WEIGHTS_AT_ONCE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +64,21 @@ class Solution(abc.ABC):
 
     method: ClassVar[str]
 
-    tables: np.ndarray  # (B, N, K)
-    prior: np.ndarray  # (K,)
-    expected_frequency: np.ndarray  # (B, K)
-    exceedance_probability: np.ndarray  # (B, K)
+    problem: Problem
+    model_frequency: np.ndarray  # (B, K): the expected frequencies
+    exceedance_probability: np.ndarray  # (B, F), where F = K without families
     log_evidence: LogEvidence  # (B,)
     converged: np.ndarray  # (B,)
     alpha: np.ndarray | None = None
     monte_carlo: MonteCarlo | None = None
+
+    @property
+    def tables(self) -> np.ndarray:
+        return self.problem.tables
+
+    @property
+    def prior(self) -> Prior:
+        return self.problem.prior
 
     @property
     @abc.abstractmethod
@@ -77,26 +90,30 @@ class Solution(abc.ABC):
         """The posterior of some of the tables. Its alpha has no batch axis if they share it."""
 
     @abc.abstractmethod
+    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
+        """Draws of the models' frequencies for the first table, at most so many in each chain."""
+
+    @abc.abstractmethod
     def attribution(self) -> np.ndarray:
         """Each subject's probability of each model, (B, N, K)."""
 
+    def over_posteriors(self, function: Callable[[DirichletMixture], np.ndarray]) -> np.ndarray:
+        """Apply a function to the posteriors of a few tables at a time."""
+        step = max(_WEIGHTS_AT_ONCE // self.num_components, 1)
+        starts = range(0, len(self.tables), step)
+        return np.concatenate([function(self.posterior(slice(i, i + step))) for i in starts])
+
     def likeliest_frequency(self) -> np.ndarray:
-        """The mode of the true posterior, which needs no integral and so no approximation."""
-        size = subjects_to_compile_for(self.tables)
-        values = max(size, len(self.prior)) * len(self.prior) ** 2 // 4
+        """The mode of the true posterior. That of the models needs no integral, and no draws."""
+        if self.prior.membership is not None:
+            return self.over_posteriors(likeliest_frequency)
+        size, counts = subjects_to_compile_for(self.tables), self.prior.counts
+        values = max(size, len(counts)) * len(counts) ** 2 // 4
         return np.asarray(
             map_rows(
-                posterior_mode, (self.tables,), self.prior, values_per_row=values, num_subjects=size
+                posterior_mode, (self.tables,), counts, values_per_row=values, num_subjects=size
             )
         )
-
-    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
-        """Draws for the first table, at most so many in each chain."""
-        mixture = self.posterior(slice(1))
-        weights = np.exp(mixture.log_weights[0])
-        picked = rng.choice(len(weights), (NUM_GROUPS, num_draws), p=weights / weights.sum())
-        alpha = mixture.alpha.reshape(len(weights), -1)
-        return Chains(draw_log_frequencies(rng, alpha[picked]), {})
 
     def shortfall(self) -> str:
         """What was not reached, where a table has not converged."""
@@ -119,14 +136,16 @@ class SampledSolution(Solution):
         return int(self.monte_carlo.num_draws.max())
 
     def posterior(self, rows: slice) -> DirichletMixture:
-        draws = [counts.reshape(-1, len(self.prior)) for counts in self.counts(rows)]
+        draws = [
+            self.prior.pooled(counts.reshape(-1, counts.shape[-1])) for counts in self.counts(rows)
+        ]
         distinct = [np.unique(counts, axis=0, return_counts=True) for counts in draws]
         size = max(len(vectors) for vectors, _ in distinct)
         log_weights = np.full((len(draws), size), -np.inf)
         for row, (_, repeats) in zip(log_weights, distinct, strict=True):
             row[: len(repeats)] = np.log(repeats / repeats.sum())
         vectors = np.array([pad_rows(vectors, size) for vectors, _ in distinct])
-        return DirichletMixture(log_weights, self.prior + vectors)
+        return DirichletMixture(log_weights, self.prior.counts + vectors)
 
     def attribution(self) -> np.ndarray:
         return self.shares

@@ -8,8 +8,10 @@ from scipy.special import digamma
 from rfxbms.core import frequencies as core
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.likelihood import attribute
+from rfxbms.core.tally import NUM_GROUPS
 from rfxbms.core.variational import Iteration, variational_posterior
-from rfxbms.engines.solution import Solution
+from rfxbms.engines.problem import Problem
+from rfxbms.engines.solution import Chains, Solution, draw_log_frequencies
 from rfxbms.frequencies import over_alpha
 from rfxbms.runtime.batching import map_rows, subjects_to_compile_for
 
@@ -20,6 +22,7 @@ class VariationalSolution(Solution):
 
     method = "vb"
     alpha: np.ndarray = dataclasses.field()
+    model_alpha: np.ndarray
 
     @property
     def num_components(self) -> int:
@@ -29,33 +32,42 @@ class VariationalSolution(Solution):
         alpha = self.alpha[rows, None]
         return DirichletMixture(np.zeros(alpha.shape[:-1]), alpha)
 
+    def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
+        alpha = np.tile(self.model_alpha[0], (NUM_GROUPS, num_draws, 1))
+        return Chains(draw_log_frequencies(rng, alpha), {})
+
     def attribution(self) -> np.ndarray:
         size = subjects_to_compile_for(self.tables)
-        rows = (self.tables, digamma(self.alpha))
-        shares = map_rows(attribute, rows, values_per_row=size * len(self.prior), num_subjects=size)
+        rows = (self.tables, digamma(self.model_alpha))
+        shares = map_rows(
+            attribute, rows, values_per_row=size * self.tables.shape[2], num_subjects=size
+        )
         return np.asarray(shares[:, : self.tables.shape[1]])
 
     def likeliest_frequency(self) -> np.ndarray:
         return over_alpha(core.likeliest_frequency, self.alpha)
 
 
-def solve(tables: np.ndarray, prior: np.ndarray) -> VariationalSolution:
+def solve(problem: Problem) -> VariationalSolution:
     """Iterate every table to its fixed point."""
-    size = subjects_to_compile_for(tables)
+    tables, prior, _ = problem
+    size, counts = subjects_to_compile_for(tables), prior.model_counts
     fit = map_rows(
         variational_posterior,
         (tables,),
-        prior,
-        values_per_row=size * len(prior),
+        counts,
+        prior.null_frequencies,
+        values_per_row=size * len(counts),
         num_subjects=size,
-        iteration=Iteration.fastest_for(prior.min()),
+        iteration=Iteration.fastest_for(counts.min()),
     )
+    alpha = fit.alpha if prior.membership is None else prior.alpha(fit.alpha - counts)
     return VariationalSolution(
-        tables=tables,
-        prior=prior,
-        expected_frequency=fit.alpha / fit.alpha.sum(axis=-1, keepdims=True),
-        exceedance_probability=over_alpha(core.exceedance_probability, fit.alpha),
+        problem=problem,
+        model_frequency=fit.alpha / fit.alpha.sum(axis=-1, keepdims=True),
+        exceedance_probability=over_alpha(core.exceedance_probability, alpha),
         log_evidence=fit.log_evidence,
         converged=fit.converged,
-        alpha=fit.alpha,
+        alpha=alpha,
+        model_alpha=fit.alpha,
     )

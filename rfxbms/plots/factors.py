@@ -46,7 +46,7 @@ def bayes_factors(
     check_result("bayes_factors", result, FixedEffectsResult)
     first, second = _pair(result, models)
     with np.errstate(invalid="ignore", over="ignore"):
-        values = result.evidence.values[:, first] - result.evidence.values[:, second]
+        values = result.subject_log_evidence[:, first] - result.subject_log_evidence[:, second]
     if len(values) > style.MOST_UNSORTED:
         values = -np.sort(-values)
     drop = style.subjects_height(result.subjects)
@@ -56,7 +56,8 @@ def bayes_factors(
     labels = [f"Favours {style.wrapped(result.names[k])}" for k in (first, second)]
     marks = _draw_subjects(ax, values)
     group = float(result.log_group_bayes_factor[first, second])
-    if abs(group) < _LARGEST:
+    # The group's factor for two families is not the product of the subjects'.
+    if abs(group) < _LARGEST and not result.families:
         mean = ax.axhline(group / len(values), color=style.INK, linewidth=0.8, linestyle="--")
         marks[f"Mean (the sum is {group:.5g})"] = mean
     ax.set_ylabel("Log Bayes factor")

@@ -14,6 +14,7 @@ from rfxbms.plots.heatmap import draw_attribution, map_size
 from rfxbms.plots.posterior import densities, densities_height
 from rfxbms.results.fixed import FixedEffectsResult
 from rfxbms.results.random import RandomEffectsResult
+from rfxbms.results.text import plural
 
 # More lines of names than this do not fit a page at a legible size.
 _MOST_LINES = 20
@@ -74,7 +75,7 @@ def overview(
         heading = style.title_of(ax)
         heading.set_text(f"{letter}   {heading.get_text()}")
     if len(shown) < len(result.names):
-        kinds = style.plural(result.kind)
+        kinds = plural(result.kind)
         note = f"A to C show the {len(shown)} most frequent of {len(result.names):,} {kinds}"
         figure.suptitle(note, fontsize=style.TITLE_SIZE)
     return figure

@@ -10,6 +10,7 @@ from rfxbms.plots import betas, style
 from rfxbms.plots.checks import check_result
 from rfxbms.plots.simplex import draw_simplex
 from rfxbms.results.random import RandomEffectsResult
+from rfxbms.results.text import plural
 
 # One for each colour, so that the curves differ in grey print too.
 _DASHES = ("-", "--", "-.", ":", (0, (6, 1.5)), (0, (3, 1, 1, 1, 1, 1)))
@@ -33,7 +34,7 @@ def densities(
     check_result("densities", result)
     count = len(result.names)
     if simplex and count != 3:
-        raise InputError(f"a simplex needs 3 {style.plural(result.kind)}, but there are {count}")
+        raise InputError(f"a simplex needs 3 {plural(result.kind)}, but there are {count}")
     ax = style.axes(ax, style.PLOT_WIDTH + 0.4, densities_height(result))
     if count == 3 if simplex is None else simplex:
         draw_simplex(ax, result)

@@ -67,11 +67,6 @@ def axes(ax: Axes | None, width: float = PLOT_WIDTH, height: float = PLOT_HEIGHT
     return ax
 
 
-def plural(kind: str) -> str:
-    """The plural of a result's `kind`."""
-    return "families" if kind == "family" else f"{kind}s"
-
-
 def shortened(name: str, longest: int = _LONGEST_NAME) -> str:
     """A name on one line. A long one loses its middle, since names often differ at the end."""
     name, half = printable(name), (longest - 1) // 2

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rfxbms.errors import listing, quoted
+from rfxbms.evidence.families import Families
 from rfxbms.evidence.table import Evidence, counted, describe_size
 from rfxbms.results import text
 
@@ -75,16 +76,35 @@ class Result(Printable):
 
     evidence: Evidence
     dropped: tuple[str, ...]
+    grouping: Families | None
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The models."""
+        """What is compared: the families if there are any, or else the models."""
+        return self.grouping.names if self.grouping else self.models
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The columns of the table."""
         return self.evidence.models
+
+    @property
+    def families(self) -> dict[str, tuple[str, ...]] | None:
+        """Each family's models, or None."""
+        if self.grouping is None:
+            return None
+        members = (tuple(self.models[k] for k in each) for each in self.grouping.members)
+        return dict(zip(self.names, members, strict=True))
+
+    @property
+    @abc.abstractmethod
+    def share_within_family(self) -> Any:
+        """Each model's probability, given its family, (..., K). None without families."""
 
     @property
     def kind(self) -> str:
         """What `names` are the names of: "model" or "family"."""
-        return "model"
+        return "family" if self.grouping else "model"
 
     @property
     def subjects(self) -> tuple[str, ...]:
@@ -102,7 +122,19 @@ class Result(Printable):
         return self.evidence.values.shape[:-2]
 
     def _size(self) -> str:
-        return describe_size(self.evidence.values.shape)
+        size = describe_size(self.evidence.values.shape)
+        return f"{size} in {len(self.names)} families" if self.grouping else size
+
+    def _share_notes(self) -> list[str]:
+        """A line for each family of a single table, with its leading models."""
+        if self.grouping is None:
+            return []
+        shares, notes = self.share_within_family, ["Shares of the models within each family:"]
+        for name, members in zip(self.names, self.grouping.members, strict=True):
+            ranked = members[np.argsort(-shares[members], kind="stable")]
+            parts = [f"{self.models[k]} {text.probability(shares[k], 3)}" for k in ranked]
+            notes.append(f"  {name}: {listing(parts)}")
+        return notes
 
     def _left_out_note(self) -> str:
         return f"Left out: {listing(self.left_out)}" if self.left_out else ""
@@ -121,7 +153,7 @@ class Result(Printable):
         axes = dict(self.evidence.batch) or {
             f"axis_{axis}": np.arange(size) for axis, size in enumerate(self.batch_shape)
         }
-        models = pd.Index(self.names, name="model")
+        models = pd.Index(self.names, name=self.kind)
         levels = [*(pd.Index(labels, name=name) for name, labels in axes.items()), models]
         index = pd.MultiIndex.from_product(levels) if axes else models
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)

@@ -26,22 +26,38 @@ def _draw_subjects(rng: np.random.Generator, log_r: np.ndarray, table: np.ndarra
     return [part.reshape(*log_r.shape[:-1], -1) for part in parts]
 
 
-def arviz_groups(solution: Solution, num_draws: int, seed: int) -> dict[str, dict[str, np.ndarray]]:
-    """The arrays of each group, for a single table."""
-    rng, table = np.random.default_rng(seed), solution.tables[0]
+def arviz_groups(
+    solution: Solution, num_draws: int, seed: int
+) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, list[str]]]:
+    """The arrays of each group for a single table, and their dimensions."""
+    rng, table, prior = np.random.default_rng(seed), solution.tables[0], solution.prior
+    has_families = prior.membership is not None
+
+    def variables(log_r: np.ndarray, m: np.ndarray) -> dict[str, np.ndarray]:
+        r = np.exp(log_r)
+        return {"r": prior.pooled(r), **({"model_r": r} if has_families else {}), "m": m}
+
     log_r, statistics = solution.chains(rng, num_draws)
     m, log_likelihood = _draw_subjects(rng, log_r, table)
-    prior_log_r = draw_log_frequencies(rng, np.broadcast_to(solution.prior, (1, *log_r.shape[1:])))
+    prior_log_r = draw_log_frequencies(rng, np.tile(prior.model_counts, (1, log_r.shape[1], 1)))
     prior_m, _ = _draw_subjects(rng, prior_log_r, np.zeros_like(table))
-    log_joint = log_likelihood.sum(axis=-1) + log_r @ (solution.prior - 1)
-    return {
-        "posterior": {"r": np.exp(log_r), "m": m},
-        "prior": {"r": np.exp(prior_log_r), "m": prior_m},
+    log_joint = log_likelihood.sum(axis=-1) + log_r @ (prior.model_counts - 1)
+    groups = {
+        "posterior": variables(log_r, m),
+        "prior": variables(prior_log_r, prior_m),
         "sample_stats": {
             "lp": log_joint,
             "diverging": np.zeros(log_joint.shape, bool),
             **statistics,
         },
         "log_likelihood": {"evidence": log_likelihood},
-        "constant_data": {"log_evidence": table.copy(), "prior_count": solution.prior.copy()},
+        "constant_data": {"log_evidence": table.copy(), "prior_count": prior.model_counts.copy()},
+    }
+    return groups, {
+        "r": ["family" if has_families else "model"],
+        "model_r": ["model"],
+        "m": ["subject"],
+        "evidence": ["subject"],
+        "log_evidence": ["subject", "model"],
+        "prior_count": ["model"],
     }

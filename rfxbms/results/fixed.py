@@ -20,7 +20,7 @@ _LOG_POSITIVE_EVIDENCE = np.log(3)
 _CELLS_AT_ONCE = 2**20
 
 _JSON_FIELDS = (
-    "names subjects dropped left_out "
+    "names subjects dropped left_out models families share_within_family "
     "prior group_log_evidence log_group_bayes_factor group_bayes_factor "
     "posterior_probability log_posterior_probability positive_evidence_count "
     "positive_evidence_ratio"
@@ -57,12 +57,43 @@ class FixedEffectsResult(Result):
     """Which model is right, if the same one is right for every subject.
 
     Arrays are read-only, and start with the batch axes of the input. In those that compare two
-    models, the row's model is over the column's.
+    models, the row's model is over the column's. A family's evidence is the mean of its models',
+    for the group as for a subject, so its group Bayes factor is not the product of the subjects'.
     """
 
     prior: np.ndarray
-    _sums: np.ndarray
+    _model_sums: np.ndarray
     _offset: np.ndarray
+
+    def _by_family(self, log_values: np.ndarray) -> np.ndarray:
+        return self.grouping.log_mean(log_values) if self.grouping else log_values
+
+    @cached_property
+    def _sums(self) -> np.ndarray:
+        return self._by_family(self._model_sums)
+
+    @cached_property
+    def subject_log_evidence(self) -> Any:
+        """Each subject's own log evidence for each model or family, (..., N, K)."""
+        return read_only(self._by_family(self.evidence.values))
+
+    @cached_property
+    def share_within_family(self) -> Any:
+        """Each model's posterior probability, given its family. NaN in an impossible family."""
+        if self.grouping is None:
+            return None
+        of_model = self.grouping.of_model
+        with np.errstate(invalid="ignore"):
+            ratios = np.exp(self._model_sums - self._sums[..., of_model])
+        return read_only(ratios / np.bincount(of_model)[of_model])
+
+    @cached_property
+    def model_probability(self) -> Any:
+        """Each model's posterior probability, with families or without."""
+        if self.grouping is None:
+            return self.posterior_probability
+        of_family = self.posterior_probability[..., self.grouping.of_model]
+        return read_only(of_family * np.nan_to_num(self.share_within_family))
 
     @cached_property
     def group_log_evidence(self) -> Any:
@@ -72,7 +103,7 @@ class FixedEffectsResult(Result):
     @cached_property
     def log_bayes_factor(self) -> Any:
         """Each subject's own log Bayes factors, (..., N, K, K)."""
-        return read_only(_pairwise(self.evidence.values))
+        return read_only(_pairwise(self.subject_log_evidence))
 
     @cached_property
     def log_group_bayes_factor(self) -> Any:
@@ -97,7 +128,7 @@ class FixedEffectsResult(Result):
 
     def _positive_evidence(self, model: int) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of subjects with positive evidence for, and against, one model."""
-        values = self.evidence.values
+        values = self.subject_log_evidence
         with np.errstate(invalid="ignore", over="ignore"):
             margin = values[..., model, None] - values
         return (margin > _LOG_POSITIVE_EVIDENCE).sum(-2), (margin < -_LOG_POSITIVE_EVIDENCE).sum(-2)
@@ -149,7 +180,7 @@ class FixedEffectsResult(Result):
 
     def report(self) -> Report:
         heading = [self._size(), self._left_out_note(), self._dropped_note()]
-        columns = {"model": list(self.names)}
+        columns = {self.kind: list(self.names)}
         if self.batch_shape:
             means = self.posterior_probability.reshape(-1, len(self.names)).mean(axis=0)
             columns["mean posterior probability"] = [text.probability(mean) for mean in means]
@@ -158,4 +189,4 @@ class FixedEffectsResult(Result):
         columns["group log evidence"] = [text.amount(total) for total in self.group_log_evidence]
         columns["Bayes factor over best"] = [text.factor(ratio) for ratio in self._against_best]
         columns["posterior probability"] = [text.probability(p) for p in self.posterior_probability]
-        return Report(heading, columns, [self.verdict()])
+        return Report(heading, columns, [self.verdict(), *self._share_notes()])

@@ -18,21 +18,11 @@ from rfxbms.results.intervals import equal_tailed
 if TYPE_CHECKING:
     import pandas as pd
 
-# Intervals are worked out for so many mixture weights at a time, which bounds memory.
-_WEIGHTS_AT_ONCE = 2**20
-
 _INDEPENDENT_DRAWS = 1000
 _MOST_ARVIZ_CELLS = 50_000_000
-_ARVIZ_DIMS = {
-    "r": ["model"],
-    "m": ["subject"],
-    "evidence": ["subject"],
-    "log_evidence": ["subject", "model"],
-    "prior_count": ["model"],
-}
 
 _JSON_FIELDS = (
-    "names subjects dropped left_out "
+    "names subjects dropped left_out models families share_within_family "
     "method prior converged num_draws expected_frequency "
     "likeliest_frequency exceedance_probability protected_exceedance_probability standard_error "
     "omnibus_risk omnibus_risk_standard_error log_evidence log_evidence_standard_error "
@@ -45,7 +35,7 @@ class RandomEffectsResult(Result):
     """The posterior over the models' frequencies in the population.
 
     Arrays are float64 and read-only, and start with the batch axes of the input. Each is worked
-    out on first use.
+    out on first use. With families, K is their number, but for the fields that say otherwise.
     """
 
     solution: Solution
@@ -65,8 +55,8 @@ class RandomEffectsResult(Result):
 
     @property
     def prior(self) -> np.ndarray:
-        """The prior count α₀ of each model, (K,)."""
-        return np.asarray(read_only(self.solution.prior))
+        """The prior count α₀ of each model or family."""
+        return np.asarray(read_only(self.solution.prior.counts))
 
     @property
     def converged(self) -> bool:
@@ -76,7 +66,15 @@ class RandomEffectsResult(Result):
     @cached_property
     def expected_frequency(self) -> Any:
         """The posterior mean of each frequency, (..., K)."""
-        return self._shaped(self.solution.expected_frequency)
+        return self._shaped(self.solution.prior.pooled(self.solution.model_frequency))
+
+    @cached_property
+    def share_within_family(self) -> Any:
+        """The probability that a new subject uses each model, given its family, (..., K)."""
+        if self.grouping is None:
+            return None
+        totals = self.expected_frequency[..., self.grouping.of_model]
+        return read_only(self._shaped(self.solution.model_frequency) / totals)
 
     @cached_property
     def likeliest_frequency(self) -> Any:
@@ -111,7 +109,12 @@ class RandomEffectsResult(Result):
 
     @cached_property
     def attribution(self) -> Any:
-        """Each subject's probability of each model, (..., N, K). NaN where a batch dropped them."""
+        """Each subject's probability of each model or family. NaN where a batch dropped them."""
+        return read_only(self.solution.prior.pooled(self.model_attribution))
+
+    @cached_property
+    def model_attribution(self) -> Any:
+        """Each subject's probability of each model, (..., N, K), with families or without."""
         shares = self.solution.attribution()
         if self.dropped:
             shares = np.where(np.isnan(self.solution.tables), np.nan, shares)
@@ -165,12 +168,8 @@ class RandomEffectsResult(Result):
         """The equal-tailed credible interval of each frequency: lower and upper, (..., K, 2)."""
         prob = number_between("prob", prob, 0, 1)
         if prob not in self._intervals:
-            step = max(_WEIGHTS_AT_ONCE // self.solution.num_components, 1)
-            limits = [
-                equal_tailed(self.solution.posterior(slice(start, start + step)), prob)
-                for start in range(0, len(self.solution.tables), step)
-            ]
-            self._intervals[prob] = self._shaped(np.concatenate(limits))
+            limits = self.solution.over_posteriors(lambda mixture: equal_tailed(mixture, prob))
+            self._intervals[prob] = self._shaped(limits)
         return self._intervals[prob]
 
     def to_frame(self) -> "pd.DataFrame":
@@ -208,12 +207,10 @@ class RandomEffectsResult(Result):
         room = max(_MOST_ARVIZ_CELLS // (4 * max(self.solution.tables.shape[1:])), 10)
         usual = min(self.num_draws or _INDEPENDENT_DRAWS, room)
         num_draws = optional_number("num_draws", num_draws, 4, 10**7) or usual
-        return from_groups(
-            arviz_groups(self.solution, num_draws, check_seed(seed)),
-            coords={"model": self.names, "subject": self.subjects},
-            dims=_ARVIZ_DIMS,
-            attrs={"method": self.method, "converged": int(self.converged)},
-        )
+        groups, dims = arviz_groups(self.solution, num_draws, check_seed(seed))
+        coords = {"model": self.models, self.kind: self.names, "subject": self.subjects}
+        attrs: dict[str, Any] = {"method": self.method, "converged": int(self.converged)}
+        return from_groups(groups, coords, dims, attrs)
 
     def report(self) -> Report:
         heading = [
@@ -233,7 +230,7 @@ class RandomEffectsResult(Result):
 
         is_sampled = self.solution.monte_carlo is not None
         columns = {
-            "model": list(self.names),
+            self.kind: list(self.names),
             "EF": shown(self.expected_frequency),
             "95% interval": [f"{low:.3f} to {high:.3f}" for low, high in self.interval()],
             "LF": shown(self.likeliest_frequency),
@@ -246,14 +243,18 @@ class RandomEffectsResult(Result):
             notes.append(wording.no_mode(self.prior if self.alpha is None else self.alpha))
         error = f" (standard error {self.omnibus_risk_standard_error:.4f})" if is_sampled else ""
         notes.append(f"Omnibus risk: {text.small_probability(self.omnibus_risk)}{error}")
-        return columns, [*notes, wording.high_risk(self.omnibus_risk)]
+        return columns, [
+            *notes,
+            wording.high_risk(self.omnibus_risk, self.kind),
+            *self._share_notes(),
+        ]
 
     def _batch_summary(self) -> tuple[dict[str, list[str]], list[str]]:
         def mean(values: np.ndarray) -> list[str]:
             return [text.probability(x) for x in values.reshape(-1, len(self.names)).mean(axis=0)]
 
         columns = {
-            "model": list(self.names),
+            self.kind: list(self.names),
             "mean EF": mean(self.expected_frequency),
             "mean EP": mean(self.exceedance_probability),
             "mean protected EP": mean(self.protected_exceedance_probability),

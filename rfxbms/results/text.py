@@ -35,6 +35,11 @@ def amount(value: float) -> str:
     return f"{value:.2f}" if abs(value) < 1e13 else f"{value:.4g}"
 
 
+def plural(kind: str) -> str:
+    """The plural of a result's `kind`."""
+    return "families" if kind == "family" else f"{kind}s"
+
+
 def printable(label: str) -> str:
     """A user's label, with line breaks and terminal codes shown as escapes."""
     return label if label.isprintable() else repr(label)[1:-1]

@@ -4,6 +4,7 @@ import numpy as np
 
 from rfxbms.engines.solution import Solution
 from rfxbms.errors import listing
+from rfxbms.results.text import plural
 
 LEGEND = "EF: expected frequency. LF: likeliest frequency. EP: exceedance probability."
 
@@ -29,9 +30,8 @@ def method(solution: Solution) -> str:
     """The method and its settings."""
     draws = solution.monte_carlo
     effort = f", {draws.num_draws.sum():,} draws" if draws else ""
-    return (
-        f"Method: {solution.method} ({_METHODS[solution.method]}{effort}), {prior(solution.prior)}"
-    )
+    what = f"{_METHODS[solution.method]}{effort}"
+    return f"Method: {solution.method} ({what}), {prior(solution.prior.counts)}"
 
 
 def health(solution: Solution) -> str:
@@ -61,11 +61,11 @@ def no_mode(alpha: np.ndarray) -> str:
     return "LF is NaN because there is no single mode: the density is flat."
 
 
-def high_risk(risk: float) -> str:
+def high_risk(risk: float, kind: str) -> str:
     """What a high omnibus risk means, or nothing if it is low."""
     if risk <= HIGH_RISK:
         return ""
     return (
-        "The risk is high: the models may all be equally frequent, so any lead in EP may be "
-        "chance, and the protected EP is the one to report."
+        f"The risk is high: the {plural(kind)} may all be equally frequent, so any lead in EP may "
+        "be chance, and the protected EP is the one to report."
     )

@@ -1,0 +1,66 @@
+"""What every method is given."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rfxbms.core.prior import Prior
+from rfxbms.evidence import arguments
+from rfxbms.evidence.checks import check_choice
+from rfxbms.options import METHODS
+
+SINGLE_TABLE_ERROR = 0.002
+BATCH_ERROR = 0.01
+
+# Smaller errors would take over 10^9 draws.
+_SMALLEST_ERROR = 1e-5
+
+
+class Problem(NamedTuple):
+    """Checked tables and their prior."""
+
+    tables: np.ndarray  # (B, N, K)
+    prior: Prior
+    # Which random numbers each table of a batch gets, (B,). A table by itself has None.
+    streams: np.ndarray | None
+
+    @property
+    def is_single(self) -> bool:
+        """Whether this is one table by itself, which is worth more effort than one of many."""
+        return self.streams is None
+
+    def stream(self, rows: Any) -> Any:
+        """The streams of some of the tables."""
+        return (np.zeros(1, int) if self.streams is None else self.streams)[rows]
+
+
+class Settings(NamedTuple):
+    """How to solve it. `random_effects` describes the fields."""
+
+    method: str = "auto"
+    seed: int = 0
+    standard_error: float | None = None
+    max_sweeps: int | None = None
+    num_chains: int | None = None
+    num_draws: int | None = None
+    num_warmup: int = 1000
+
+    def checked(self) -> "Settings":
+        """The same settings as plain numbers, if all are in range."""
+        check_choice("method", self.method, METHODS)
+        error = self.standard_error
+        if error is not None:
+            error = arguments.number_between("standard_error", error, _SMALLEST_ERROR, 1)
+        return Settings(
+            self.method,
+            arguments.check_seed(self.seed),
+            error,
+            arguments.optional_number("max_sweeps", self.max_sweeps, 1, 10**9),
+            arguments.optional_number("num_chains", self.num_chains, 1, 10**4),
+            arguments.optional_number("num_draws", self.num_draws, 8, 10**7),
+            arguments.whole_number("num_warmup", self.num_warmup, 0, 10**6),
+        )
+
+    def target_error(self, problem: Problem) -> float:
+        """The standard error of each exceedance probability at which "gibbs" stops."""
+        return self.standard_error or (SINGLE_TABLE_ERROR if problem.is_single else BATCH_ERROR)
