@@ -48,6 +48,9 @@ class Evidence:
         The columns and rows of the source that are not in the table.
     batch : mapping
         The name and the coordinates of each leading axis, where the source had them.
+    has_subject_labels, has_model_names : bool
+        False where the source had none, so that they are only numbered. By default, whether
+        `subjects` and `models` were given.
     """
 
     values: np.ndarray
@@ -57,6 +60,8 @@ class Evidence:
     metric: str = "log-evidence"
     left_out: tuple[str, ...] = ()
     batch: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    has_subject_labels: bool = None  # type: ignore[assignment]
+    has_model_names: bool = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", np.asanyarray(self.values))
@@ -65,9 +70,14 @@ class Evidence:
                 f"the log evidences have shape {self.values.shape}, but must be a table with a row "
                 "for each subject and a column for each model"
             )
-        axes = (("subjects", numbered_subjects), ("models", numbered_models))
-        for (field, numbered), size in zip(axes, self.values.shape[-2:], strict=True):
-            given = labels(getattr(self, field)) or numbered(size)
+        axes = (
+            ("subjects", "has_subject_labels", numbered_subjects),
+            ("models", "has_model_names", numbered_models),
+        )
+        for (field, flag, numbered), size in zip(axes, self.values.shape[-2:], strict=True):
+            given = labels(getattr(self, field))
+            object.__setattr__(self, flag, bool(given) and getattr(self, flag) is not False)
+            given = given or numbered(size)
             if len(given) != size:
                 raise self.error(f"there are {size} {field}, but {len(given)} labels for them")
             object.__setattr__(self, field, given)

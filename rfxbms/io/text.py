@@ -14,6 +14,7 @@ from rfxbms.evidence import cells
 from rfxbms.evidence.columns import NumberFormat, names_models, names_rows, names_subjects
 from rfxbms.evidence.table import counted
 from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
+from rfxbms.io.limits import check_bytes
 
 _SPACES = " "
 _BLANK = ' \t,;|"\u00a0\x1a'
@@ -30,18 +31,22 @@ class Sheet(NamedTuple):
     left_out: tuple[str, ...] = ()
 
 
-def _split(lines: list[str], delimiter: str) -> list[Row]:
+def split(lines: list[str], delimiter: str) -> list[Row]:
+    """The stripped cells of each line."""
     if delimiter == _SPACES:
         lines = [line.replace("\t", " ").strip() for line in lines]
     rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
-    return [[cell.strip() for cell in row] for row in rows]
+    try:
+        return [[cell.strip() for cell in row] for row in rows]
+    except csv.Error as error:
+        raise InputError(f"the rows do not form a table: {error}") from error
 
 
 def _delimiter(lines: list[str]) -> str:
     """The first delimiter that cuts most of the later lines into cells, one of them a number."""
     later = lines[len(lines) // 2 :]
     for delimiter in ("\t", ";", "|", ",", _SPACES):
-        rows = _split(later, delimiter)
+        rows = split(later, delimiter)
         fitting = [
             row
             for row in rows
@@ -59,8 +64,10 @@ def _delimiter(lines: list[str]) -> str:
     return max(",\t;", key="".join(later).count)
 
 
-def _read_lines(path: Path, encoding: str) -> tuple[list[str], tuple[str, ...]]:
+def read_lines(path: Path, encoding: str | None) -> tuple[list[str], tuple[str, ...]]:
     """The lines that are not blank, and a note of the rows that were commented out."""
+    check_bytes(path.stat().st_size)
+    encoding = encoding or "utf-8-sig"
     try:
         content = path.read_text(encoding)
     except UnicodeError as error:
@@ -116,10 +123,10 @@ def without_blank_columns(frame: pd.DataFrame, names: Row | None) -> pd.DataFram
 
 def read_text(path: Path, encoding: str | None, decimal: str | None) -> Sheet:
     """Read the table in a text file."""
-    lines, comments = _read_lines(path, encoding or "utf-8-sig")
+    lines, comments = read_lines(path, encoding)
     try:
         delimiter = _delimiter(lines[:SAMPLE_SIZE])
-        rows = _split(lines[:SAMPLE_SIZE], delimiter)
+        rows = split(lines[:SAMPLE_SIZE], delimiter)
         top = find_top(rows)
         body = rows[top.first_data_row :]
         names = top.names and _fit_names(top.names, body)
@@ -138,7 +145,7 @@ def read_text(path: Path, encoding: str | None, decimal: str | None) -> Sheet:
             decimal=decimal or ".",
             low_memory=False,
         )
-    except (csv.Error, pd.errors.ParserError) as error:
+    except pd.errors.ParserError as error:
         raise InputError(f"the rows do not form a table: {str(error).strip()}") from error
     numbers = NumberFormat(decimal, "," if delimiter == ";" else None)
     return Sheet(without_blank_columns(frame, names), numbers, top.left_out + comments)
