@@ -11,7 +11,7 @@ from rfxbms.engines.problem import Problem, Settings
 from rfxbms.errors import ConvergenceWarning, listing
 from rfxbms.evidence import arguments
 from rfxbms.evidence.checks import Checked, check_evidence, describe_cell
-from rfxbms.evidence.families import check_families
+from rfxbms.io.factors import read_families
 from rfxbms.results import wording
 from rfxbms.results.base import read_only
 from rfxbms.results.fixed import FixedEffectsResult, centred_sums
@@ -45,9 +45,9 @@ def random_effects(
         "exact", "gibbs" and "nuts" give the true posterior, and "auto" takes "exact" where it is
         affordable and "gibbs" elsewhere.
         "vb" is the approximation that SPM, VBA and MACS report.
-    families : mapping or sequence, optional
-        Each family's models, by name or 0-based position, or one label for each model. The result
-        is then about the families.
+    families : mapping, sequence, DataFrame or path, optional
+        Each family's models, by name or 0-based position; one label for each model; or a table
+        with the column `model` and one of labels. The result is then about the families.
     missing : {"raise", "drop"}
         What to do about a subject with a NaN. In a batch, each table drops its own.
     seed : int
@@ -99,7 +99,7 @@ def analyse(
     A sampler's result for a table of a batch depends on the seed and on the table's stream, which
     by default is its position.
     """
-    grouping = check_families(families, checked.evidence.models)
+    grouping = read_families(families, checked.evidence.models)
     counts = arguments.prior_counts(prior, grouping.names if grouping else checked.evidence.models)
     if streams is None and checked.evidence.values.ndim > 2:
         streams = np.arange(len(checked.tables))
@@ -125,7 +125,7 @@ def fixed_effects(
         As for `random_effects`.
     prior : vector or mapping, optional
         The prior probabilities of the models or families, up to a factor. The default is uniform.
-    families : mapping or sequence, optional
+    families : mapping, sequence, DataFrame or path, optional
         As for `random_effects`. A family's prior probability is split evenly among its models.
     missing : {"raise", "drop"}
         What to do about a subject with a NaN.
@@ -147,7 +147,7 @@ def fixed_effects(
            [-2.,  0.]])
     """
     checked = check_evidence(log_evidence, missing)
-    grouping = check_families(families, checked.evidence.models)
+    grouping = read_families(families, checked.evidence.models)
     names = grouping.names if grouping else checked.evidence.models
     weights = arguments.positive_weights(1 if prior is None else prior, names)
     weights = weights / weights.max()  # so that their sum is finite

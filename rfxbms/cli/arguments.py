@@ -5,6 +5,7 @@ import json
 from fractions import Fraction
 from typing import Any
 
+from rfxbms.errors import InputError, quoted
 from rfxbms.options import METHODS
 
 
@@ -76,3 +77,36 @@ def analysis(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         name: getattr(arguments, name) for name in (*names, "num_chains", "num_draws", "num_warmup")
     }
+
+
+def add_families(parser: argparse.ArgumentParser) -> None:
+    """Add `--families` and `--factor`."""
+    group = parser.add_argument_group("families")
+    group.add_argument(
+        "--families", metavar="FILE", help="a table with the column model, and one for each factor"
+    )
+    group.add_argument("--factor", metavar="COLUMN", help="use only this factor of the families")
+
+
+def factors(arguments: argparse.Namespace, models: tuple[str, ...]) -> dict[str, Any]:
+    """The families of each factor that was asked for, if any."""
+    from rfxbms.evidence.columns import find_name
+    from rfxbms.io.factors import read_factors
+
+    if arguments.families is None:
+        if arguments.factor:
+            raise InputError("--factor needs --families")
+        return {}
+    found = read_factors(arguments.families, models)
+    if arguments.factor is None:
+        return found
+    name = list(found)[find_name(arguments.factor, list(found), "factor")]
+    return {name: found[name]}
+
+
+def families(arguments: argparse.Namespace, models: tuple[str, ...]) -> Any:
+    """The value of `families=`, for a command that takes one factor at most."""
+    found = factors(arguments, models)
+    if len(found) > 1:
+        raise InputError(f"{arguments.families}: choose one of {quoted(list(found))} with --factor")
+    return next(iter(found.values()), None)

@@ -123,10 +123,8 @@ def _faults(
     return faults
 
 
-def check_families(families: Any, models: tuple[str, ...]) -> Families | None:
+def check_families(families: Any, models: tuple[str, ...]) -> Families:
     """Refuse families that overlap, are empty, miss a model or name an unknown one."""
-    if families is None or isinstance(families, Families):
-        return families
     members = _as_members(families, models)
     names = labels(members)
     if len(set(names)) < len(names):
