@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 _worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parent / ".jax_cache" / _worker)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["MPLBACKEND"] = "Agg"
 
 settings.register_profile(
     "quick",

@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import calibration, scale, speed, startup
+from benchmarks import accelerator, calibration, samplers, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -18,7 +18,11 @@ BENCHMARKS = {
         startup.command_line,
         scale.million,
         scale.large_tables,
+        samplers.cross_check,
+        samplers.against_plain_nuts,
         calibration.coverage,
+        calibration.simulation_based,
+        accelerator.devices,
     )
 }
 

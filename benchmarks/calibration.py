@@ -1,9 +1,10 @@
-"""Whether the sampler's stated errors are honest."""
+"""Whether the posteriors and the samplers' stated errors are honest."""
 
 import numpy as np
 
 import rfxbms
 from benchmarks.measure import Row, simulate
+from tests.ranks import calibration
 
 NUM_RUNS = 400
 
@@ -41,3 +42,16 @@ def coverage():
             f"95% (≥ {lowest:.1%})",
             min(covered.values()) >= lowest,
         )
+
+
+def simulation_based():
+    for method, num_studies in (("exact", 10_000), ("gibbs", 2_000), ("nuts", 300)):
+        for prior, separation in ((1.0, 0.5), (1.0, 2.0), (0.25, 1.5)):
+            values = calibration(method, num_studies, (24, 4), prior, separation)
+            yield Row(
+                f"`{method}`, ranks in {num_studies:,} studies of 24 × 4, α₀ = {prior:g}, "
+                f"separation {separation:g}",
+                "uniform with p = **{:.3f}** (frequency), **{:.3f}** (likelihood)".format(*values),
+                "p > 0.001",
+                min(values) > 0.001,
+            )

@@ -3,8 +3,6 @@
 import threading
 from functools import partial
 
-import psutil
-
 import rfxbms
 from benchmarks.measure import STRENGTHS, Row, duration, seconds, simulate
 from benchmarks.speed import analyse
@@ -12,6 +10,8 @@ from benchmarks.speed import analyse
 
 def peak_growth(function):
     """The time that a call takes, what it returns, and the most that it adds to resident memory."""
+    import psutil
+
     process, is_done, returned = psutil.Process(), threading.Event(), []
     sizes = [process.memory_info().rss]
 

@@ -10,7 +10,8 @@ from jax import Array
 from scipy import special
 
 from rfxbms.core.frequencies import DirichletMixture
-from rfxbms.core.sampling import count_winners, random_key
+from rfxbms.core.noise import fold_in, random_key
+from rfxbms.core.sampling import count_winners
 from rfxbms.errors import InputError
 from rfxbms.evidence import arguments
 from rfxbms.evidence.table import numbered_models
@@ -89,7 +90,7 @@ def _sampled_winners(
 ) -> Array:
     def one(piece: Array) -> Array:
         number, num_draws, weights_row, alpha_row = piece
-        key = jax.random.fold_in(random_key(seed), number)
+        key = fold_in(random_key(seed), number)
         return count_winners(
             key, num_draws, weights[weights_row], alpha[alpha_row], draws_at_once=draws_at_once
         )

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -5,12 +7,38 @@ from scipy import stats
 
 import rfxbms
 from rfxbms import ConvergenceWarning, random_effects
-from rfxbms.core.sampling import log_gamma_draws, random_key
+from rfxbms.core.noise import open_uniform, random_bits, random_key, split
+from rfxbms.core.sampling import log_gamma_draws
 from tests.support import close, needs_shared, noise, published, reference
 
 
 def gibbs(table, **settings):
     return random_effects(table, method="gibbs", **settings)
+
+
+def test_the_generator_is_splitmix64():
+    def plain(state):
+        while True:
+            z = state = (state + 0x9E3779B97F4A7C15) % 2**64
+            z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+            z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+            yield z ^ z >> 31
+
+    with jax.enable_x64(True):
+        found = random_bits(jax.numpy.uint64(1234567), jax.numpy.arange(5)).tolist()
+    assert found == list(itertools.islice(plain(1234567), 5))
+    assert found[0] == 6457827717110365317
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_noise_is_uniform_and_independent_between_keys(dtype):
+    with jax.enable_x64(True):
+        draw = jax.vmap(lambda key: open_uniform(key, (500,), np.dtype(dtype)))
+        draws = np.asarray(draw(split(random_key(0), 500)))
+    assert 0 < draws.min() < draws.max() < 1
+    for first, second in ((draws[:-1:2], draws[1::2]), (draws[:, :-1:2], draws[:, 1::2])):
+        cells = np.histogram2d(first.ravel(), second.ravel(), 20, [[0, 1], [0, 1]])[0]
+        assert stats.chisquare(cells.ravel()).pvalue > 1e-3
 
 
 def test_gamma_draws_follow_their_distribution():

@@ -1,6 +1,5 @@
 """From another sampler's draws of r to what the Gibbs sampler gives: counts and the evidence."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -8,6 +7,7 @@ from jaxtyping import Float
 from rfxbms.core import sweep as sweeps
 from rfxbms.core import tally as tallies
 from rfxbms.core.likelihood import LogEvidence, Study, against_null, centre, omnibus_risk_error
+from rfxbms.core.noise import split
 from rfxbms.core.prior import Prior
 from rfxbms.core.proposal import fit_proposal
 
@@ -49,7 +49,7 @@ def bridge_log_evidence(
         own = sweeps.weigh(study, proposal, draws, sweeps.frequencies(draws))[1]
         return own, fresh.proposed_log_weights
 
-    own, fresh = lax.map(weigh, (jax.random.split(key, len(log_r)), log_r))
+    own, fresh = lax.map(weigh, (split(key, len(log_r)), log_r))
 
     def refine(_: Array, estimate: tuple[Array, Array]) -> tuple[Array, Array]:
         return tallies.log_evidence(tallies.bridge_terms(own, fresh, estimate[0]))

@@ -27,6 +27,7 @@ from rfxbms.core.likelihood import (
     centre,
     omnibus_risk_error,
 )
+from rfxbms.core.noise import fold_in, split
 from rfxbms.core.prior import Prior
 from rfxbms.core.proposal import Proposal, fit_proposal
 from rfxbms.core.quadrature import MOST_SUBJECTS_ON_SHARED_GRID, count_exceedance
@@ -143,7 +144,7 @@ def _round(
     has_even_prior: bool,
 ) -> tuple[Array, Tally]:
     """Make one round's draws, and tally them."""
-    step = jax.jit(lambda index, n: sweep(jax.random.fold_in(key, index), study, proposal, n))
+    step = jax.jit(lambda index, n: sweep(fold_in(key, index), study, proposal, n))
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, thinning, counts))
 
     def draw(carry: tuple[Sweep, Array], index: Array) -> tuple[tuple[Sweep, Array], Sweep]:
@@ -237,7 +238,7 @@ def advance_run(
     """
     tables = centre(log_evidence)
     study = Study.of(tables, prior.model_counts)
-    keys = jax.random.split(run.key, 1 + num_shards)
+    keys = split(run.key, 1 + num_shards)
     is_warm_up = run.warm_up_left > 0
     proposal = lax.cond(
         is_warm_up,

@@ -14,24 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from rfxbms.core.noise import fold_in, open_uniform, split
+
 # At most one candidate in twenty is rejected, so a round of retries makes one for each so many.
 _GROUP = 8
-
-
-def random_key(seed: int | Array) -> Array:
-    """A key of the generator that is fastest on a CPU, by a factor of five."""
-    return jax.random.key(seed, impl="philox4x32")
-
-
-def open_uniform(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-    """Uniform draws that are never 0 or 1."""
-    # The loop makes XLA store the draws. Fused into their users, they would be made again for
-    # each one, and without vector instructions.
-    size = math.prod(shape)
-    halves = lax.map(
-        lambda half: jax.random.uniform(half, (-(-size // 2),), dtype), jax.random.split(key)
-    )
-    return halves.ravel()[:size].reshape(shape) + jnp.finfo(dtype).eps / 2
 
 
 def standard_normal(uniform: Array) -> Array:
@@ -72,10 +58,10 @@ def log_gamma_draws(key: Array, shape: Float[Array, "*batch"]) -> Float[Array, "
     def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         log_root, margin, count = state
         is_next = position == jnp.where(is_pending(margin), position, _GROUP).min(axis=0)
-        new = _attempt(jax.random.fold_in(key, count), jnp.where(is_next, spread, 0).max(axis=0))
+        new = _attempt(fold_in(key, count), jnp.where(is_next, spread, 0).max(axis=0))
         return jnp.where(is_next, new[0], log_root), jnp.where(is_next, new[1], margin), count + 1
 
-    start = (*_attempt(jax.random.fold_in(key, 0), spread), jnp.array(1))
+    start = (*_attempt(fold_in(key, 0), spread), jnp.array(1))
     *accepted, _ = lax.while_loop(lambda state: is_pending(state[1]).any(), retry, start)
     log_root, margin = (part.ravel()[: shape.size].reshape(shape.shape) for part in accepted)
     return jnp.log(centre) + 3 * log_root.astype(shape.dtype) - margin * is_raised / shape
@@ -108,10 +94,10 @@ def count_winners(
     models = jnp.arange(alpha.shape[1])[:, None]
 
     def add(step: Array, wins: Array) -> Array:
-        step_key = jax.random.fold_in(key, step)
+        step_key = fold_in(key, step)
         shapes = jnp.broadcast_to(alpha[0, :, None], (len(models), draws_at_once))
         if len(weights) > 1:
-            step_key, pick_key = jax.random.split(step_key)
+            step_key, pick_key = split(step_key, 2)
             uniform = open_uniform(pick_key, (draws_at_once,), weights.dtype)
             shapes = alpha[jnp.searchsorted(thresholds, uniform * thresholds[-1])].T
         # Normalising the gamma variables would not change which is the largest.

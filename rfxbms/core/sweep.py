@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from rfxbms.core import proposal as proposals
 from rfxbms.core.likelihood import Study, log_product
+from rfxbms.core.noise import fold_in, open_uniform, split
 from rfxbms.core.proposal import Proposal
-from rfxbms.core.sampling import log_gamma_draws, open_uniform, standard_normal
+from rfxbms.core.sampling import log_gamma_draws, standard_normal
 
 # Subjects are taken so many at a time, so that a large study's arrays stay in the cache.
 _SUBJECTS_AT_ONCE = 128
@@ -57,7 +58,7 @@ def draw_counts(key: Array, study: Study, r: Array) -> Array:
     def add(passed: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
         likelihood, present, index = group
         totals = jnp.matmul(likelihood, r, precision="highest")
-        uniform = open_uniform(jax.random.fold_in(key, index), totals.shape, r.dtype)
+        uniform = open_uniform(fold_in(key, index), totals.shape, r.dtype)
 
         def walk(left: Array, model: tuple[Array, Array]) -> tuple[Array, Array]:
             left -= model[0][:, None] * model[1]
@@ -109,9 +110,9 @@ def _candidates(
 
     # The split is drawn from its prior, so that the likelihood alone decides on it.
     joint_share = jnp.logaddexp(*jnp.take_along_axis(current, pair, axis=0))
-    split = joint_share + jax.nn.log_softmax(gammas[alpha.size :].reshape(pair.shape), axis=0)
+    parts = joint_share + jax.nn.log_softmax(gammas[alpha.size :].reshape(pair.shape), axis=0)
     model = jnp.arange(num_models)[:, None]
-    resplit = jnp.where(model == pair[0], split[0], jnp.where(model == pair[1], split[1], current))
+    resplit = jnp.where(model == pair[0], parts[0], jnp.where(model == pair[1], parts[1], current))
 
     is_valid = ~is_gaussian
     if proposals.gaussian_size(num_models):
@@ -127,7 +128,7 @@ def sweep(key: Array, study: Study, proposal: Proposal, counts: Array) -> Sweep:
     num_models, num_chains = counts.shape
     per_proposal = 1 + proposals.gaussian_size(num_models)
     num_uniform = 3 + per_proposal * num_proposals(len(study.present))
-    uniform_key, gamma_key, counts_key = jax.random.split(key, 3)
+    uniform_key, gamma_key, counts_key = split(key, 3)
     uniform = open_uniform(uniform_key, (num_uniform, num_chains), counts.dtype)
 
     log_r, is_valid = _candidates(gamma_key, uniform[2:], study, proposal, counts)

@@ -45,4 +45,4 @@ def bulk_effective_size(draws: np.ndarray) -> float:
 def standard_error(draws: np.ndarray) -> np.ndarray:
     """The Monte Carlo error of the mean of a probability."""
     size = _effective_size(_split(draws))
-    return np.hypot(draws.std(axis=(0, 1)) / np.sqrt(size), UNSEEN_DRAWS / draws[..., 0].size)
+    return np.hypot(draws.std(axis=(0, 1)) / np.sqrt(size), UNSEEN_DRAWS / size.min())

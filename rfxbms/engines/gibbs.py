@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from rfxbms.core import gibbs as kernels
+from rfxbms.core.noise import fold_in, random_key
 from rfxbms.core.prior import Prior
-from rfxbms.core.sampling import random_key
 from rfxbms.core.tally import NUM_GROUPS
 from rfxbms.engines.problem import Problem, Settings
 from rfxbms.engines.solution import (
@@ -87,7 +87,7 @@ def _compiled(
     by_chain, by_table = (targets, targets[:1]) if shares_chains else (targets[:1], targets)
 
     def start_run(stream: Array, table: Array, prior: Prior, seed: int) -> kernels.Run:
-        key = jax.random.fold_in(random_key(seed), stream)
+        key = fold_in(random_key(seed), stream)
         return kernels.start_run(key, table, prior, num_chains=num_chains)
 
     def advance_run(*arguments: Any) -> tuple[kernels.Run, kernels.Estimate]:

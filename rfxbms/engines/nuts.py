@@ -18,8 +18,8 @@ from numpyro.infer.util import potential_energy
 
 from rfxbms.core import frequencies as core
 from rfxbms.core.bridge import bridge_log_evidence, recover_counts
+from rfxbms.core.noise import fold_in, random_key
 from rfxbms.core.prior import Prior
-from rfxbms.core.sampling import random_key
 from rfxbms.engines import diagnostics
 from rfxbms.engines.problem import Problem, Settings
 from rfxbms.engines.solution import Chains, MonteCarlo, SampledSolution, thinned
@@ -75,8 +75,8 @@ def _compiled(num_warmup: int, targets: tuple[Any, ...]) -> tuple[Callable[..., 
         return state, sample_kernel
 
     def start_chain(chain: Array, table: Array, prior: Array, stream: int, seed: int) -> Any:
-        key = jax.random.fold_in(jax.random.fold_in(random_key(seed), stream), chain)
-        return prepared(key, table, prior)[0]
+        key = fold_in(fold_in(random_key(seed), stream), chain)
+        return prepared(jax.random.key(key), table, prior)[0]
 
     def advance_chain(state: Any, table: Array, prior: Array) -> tuple[Any, _Draws, Array]:
         # NumPyro's sampling kernel works only after its initial kernel, whose result is not needed.
@@ -96,7 +96,7 @@ def _compiled(num_warmup: int, targets: tuple[Any, ...]) -> tuple[Callable[..., 
 
         state, (log_r, statistics) = lax.scan(step, state, length=_SEGMENT)
         key, counts_key = jax.random.split(state.rng_key)
-        counts, attribution = recover_counts(counts_key, log_r, table, prior)
+        counts, attribution = recover_counts(jax.random.bits(counts_key), log_r, table, prior)
         return state._replace(rng_key=key), _Draws(log_r, counts, statistics), attribution
 
     return over_group(start_chain, targets), over_group(advance_chain, targets)

@@ -11,8 +11,9 @@ from jax import Array
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.likelihood import LogEvidence
 from rfxbms.core.mode import posterior_mode
+from rfxbms.core.noise import random_key
 from rfxbms.core.prior import Prior
-from rfxbms.core.sampling import log_dirichlet_draws, random_key
+from rfxbms.core.sampling import log_dirichlet_draws
 from rfxbms.engines.problem import Problem
 from rfxbms.frequencies import likeliest_frequency
 from rfxbms.runtime.batching import map_rows, pad_rows, subjects_to_compile_for

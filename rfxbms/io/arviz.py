@@ -34,5 +34,9 @@ def from_groups(
         data = arviz.from_dict(groups, **labels)
     else:
         data = arviz.from_dict(**groups, **labels)
+    for group in ("posterior", "prior"):
+        # As a variable, m would give each subject a panel, and ArviZ 1 refuses to plot over 40.
+        dataset = data[group].to_dataset() if _is_version_one(arviz) else data[group]
+        data[group] = dataset.set_coords("m")
     data.posterior.attrs.update(attrs)
     return data

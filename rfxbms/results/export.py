@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from rfxbms.core.likelihood import attribute
-from rfxbms.core.sampling import categorical_draws, random_key
+from rfxbms.core.noise import random_key
+from rfxbms.core.sampling import categorical_draws
 from rfxbms.engines.solution import Solution, draw_log_frequencies
 from rfxbms.runtime.batching import map_rows
 
@@ -26,6 +27,14 @@ def _draw_subjects(rng: np.random.Generator, log_r: np.ndarray, table: np.ndarra
     return [part.reshape(*log_r.shape[:-1], -1) for part in parts]
 
 
+def _break_ties(rng: np.random.Generator, log_likelihood: np.ndarray, table: np.ndarray) -> None:
+    """ArviZ 1's `loo` fails on a subject whose draws are equal, so vary them in the 13th digit."""
+    rounding = 1e-13 * (1 + np.abs(table.max(axis=1)))
+    is_flat = np.ptp(log_likelihood, axis=(0, 1)) < rounding
+    noise = rng.uniform(-1, 1, (*log_likelihood.shape[:2], is_flat.sum()))
+    log_likelihood[..., is_flat] += rounding[is_flat] * noise
+
+
 def arviz_groups(
     solution: Solution, num_draws: int, seed: int
 ) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, list[str]]]:
@@ -39,6 +48,7 @@ def arviz_groups(
 
     log_r, statistics = solution.chains(rng, num_draws)
     m, log_likelihood = _draw_subjects(rng, log_r, table)
+    _break_ties(rng, log_likelihood, table)
     prior_log_r = draw_log_frequencies(rng, np.tile(prior.model_counts, (1, log_r.shape[1], 1)))
     prior_m, _ = _draw_subjects(rng, prior_log_r, np.zeros_like(table))
     log_joint = log_likelihood.sum(axis=-1) + log_r @ (prior.model_counts - 1)
