@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from rfxbms.frequencies import exceedance_probability, expected_frequency, likeliest_frequency
     from rfxbms.io.read import read_evidence
     from rfxbms.model import hierarchy
+    from rfxbms.planning.analyses import power, sample_size
     from rfxbms.results.fixed import FixedEffectsResult
+    from rfxbms.results.power import PowerResult, SampleSizeResult
     from rfxbms.results.random import RandomEffectsResult
     from rfxbms.selection import fixed_effects, random_effects
 
@@ -28,7 +30,9 @@ __all__ = [
     "Evidence",
     "FixedEffectsResult",
     "InputError",
+    "PowerResult",
     "RandomEffectsResult",
+    "SampleSizeResult",
     "core",
     "cross_check",
     "exceedance_probability",
@@ -37,8 +41,10 @@ __all__ = [
     "hierarchy",
     "likeliest_frequency",
     "plots",
+    "power",
     "random_effects",
     "read_evidence",
+    "sample_size",
 ]
 
 # Names are imported on first use, since JAX and pandas take a second to load.
@@ -58,6 +64,10 @@ _HOMES = {
     "likeliest_frequency": "frequencies",
     "random_effects": "selection",
     "read_evidence": "io.read",
+    "power": "planning.analyses",
+    "sample_size": "planning.analyses",
+    "PowerResult": "results.power",
+    "SampleSizeResult": "results.power",
 }
 
 

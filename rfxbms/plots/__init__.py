@@ -4,6 +4,17 @@ from rfxbms.plots.bars import exceedance, frequencies
 from rfxbms.plots.factors import bayes_factors
 from rfxbms.plots.heatmap import attribution
 from rfxbms.plots.panels import overview
+from rfxbms.plots.planning import confusion, power, sample_size
 from rfxbms.plots.posterior import densities
 
-__all__ = ["attribution", "bayes_factors", "densities", "exceedance", "frequencies", "overview"]
+__all__ = [
+    "attribution",
+    "bayes_factors",
+    "confusion",
+    "densities",
+    "exceedance",
+    "frequencies",
+    "overview",
+    "power",
+    "sample_size",
+]

@@ -1,0 +1,1 @@
+"""Planning a study: its power, and the subjects that it needs."""
