@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import calibration, scale, speed, startup
+from benchmarks import calibration, planning, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -19,6 +19,10 @@ BENCHMARKS = {
         scale.million,
         scale.large_tables,
         calibration.coverage,
+        planning.power,
+        planning.sample_size,
+        planning.power_coverage,
+        planning.recovery,
     )
 }
 
