@@ -8,6 +8,7 @@ import sys
 import jax
 
 from benchmarks import accelerator, calibration, samplers, scale, speed, startup
+from benchmarks import calibration, planning, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -23,6 +24,10 @@ BENCHMARKS = {
         calibration.coverage,
         calibration.simulation_based,
         accelerator.devices,
+        planning.power,
+        planning.sample_size,
+        planning.power_coverage,
+        planning.recovery,
     )
 }
 
