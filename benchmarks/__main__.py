@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import calibration, scale, speed, startup
+from benchmarks import calibration, reading, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -16,6 +16,7 @@ BENCHMARKS = {
         speed.batches,
         speed.single,
         startup.command_line,
+        reading.files,
         scale.million,
         scale.large_tables,
         calibration.coverage,

@@ -130,3 +130,34 @@ def test_a_column_that_could_be_either_is_named(values):
 @pytest.mark.parametrize("values", [[0] * 5, [-69] * 5, [0.0, 5.0, 0.0, 5.0, 1.0]])
 def test_whole_numbers_can_be_a_model(values):
     assert "x" in fixed_effects(pd.DataFrame(TABLE, columns=MODELS).assign(x=values)).names
+
+
+def test_an_integer_column_named_chance_is_a_model():
+    assert "chance" in fixed_effects(pd.DataFrame(-TABLE, columns=MODELS).assign(chance=69)).names
+
+
+def test_a_float_column_that_starts_like_an_index_is_a_model():
+    assert len(fixed_effects(pd.DataFrame([[0.0, 0.5, 2.5], [1.0, 0.25, 1.5]])).names) == 3
+
+
+def test_a_list_of_frames_is_matched_by_model_name():
+    frame = pd.DataFrame(TABLE, SUBJECTS, MODELS)
+    result = fixed_effects([frame, frame[list(MODELS[::-1])]])
+    close(result.group_log_evidence, [TABLE.sum(axis=0)] * 2, 1e-12)
+
+
+def test_a_cell_may_be_an_array_without_axes():
+    frame = pd.DataFrame(TABLE, SUBJECTS, MODELS).astype(object)
+    frame["bias"] = pd.Series([np.array(value) for value in TABLE[:, 2]], SUBJECTS, object)
+    close(fixed_effects(frame).group_log_evidence, TABLE.sum(axis=0), 1e-12)
+
+
+@pytest.mark.parametrize("cell", [[1.5, 2.5], 10**400], ids=["list", "huge"])
+def test_a_cell_that_no_float_can_hold_is_named(cell):
+    values = with_cell(cell, object)
+    for table in (
+        Evidence(values, SUBJECTS, MODELS),
+        pd.DataFrame(values, SUBJECTS, MODELS, object),
+    ):
+        with pytest.raises(InputError, match="subject 'bo', model 'bias'"):
+            fixed_effects(table)

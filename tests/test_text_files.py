@@ -137,3 +137,57 @@ def test_each_metric_becomes_log_evidence(saved, metric, expected):
 def test_the_metric_is_never_guessed(saved, metric):
     with pytest.raises(InputError, match="log-evidence.*bic.*nll.*weights"):
         read_evidence(saved(CLEAN), metric=metric)
+
+
+@pytest.mark.parametrize("name", ["SD", "mean"])
+def test_a_model_may_be_named_like_a_summary(saved, name):
+    content = f"subject,rl,null,{name}\nAB,-1.5,-2.5,-7.25\nSD,-3.5,-2.25,-1.5\n"
+    evidence = read(saved(content))
+    assert (evidence.subjects, evidence.models) == (("AB", "SD"), ("rl", "null", name))
+
+
+def test_a_model_named_like_an_id_is_never_lost(saved):
+    path = saved("subject,rl,PID\nAB,-1.5,-7.25\nCD,-3.5,-1.5\n")
+    assert read(path).models == ("rl", "PID")
+
+
+def test_a_summary_column_and_subtotals_are_left_out(saved):
+    content = "id,a,b,Mean\nx,-1.5,-2.5,-2\nGroup mean,-1.5,-2.5,-2\nSD,0,0,0\ny,-3.5,-2.5,-3\n"
+    evidence = read(saved(content))
+    assert (evidence.subjects, evidence.models) == (("x", "y"), ("a", "b"))
+
+
+@pytest.mark.parametrize("header", ["10,20,30", "0.1,0.5,0.9"])
+def test_a_header_of_numbers_could_be_a_subject(saved, header):
+    with pytest.raises(InputError, match="could be a header or a subject"):
+        read(saved(header + "\n-1.5,-2.5,-3.5\n-2.5,-1.5,-3.25\n-4.5,-1.5,-3.5\n"))
+
+
+def test_a_commented_row_is_left_out_and_reported(saved):
+    evidence = read(saved(CLEAN.replace("012,", "# 012,")))
+    assert evidence.subjects == ("007", "031")
+    assert "1 commented line" in evidence.left_out
+
+
+def test_a_count_saved_as_floats_is_no_model(saved):
+    frame = pd.DataFrame(noise(6, 2), columns=["a", "b"]).assign(n_trials=80.0)
+    with pytest.raises(InputError, match="column 'n_trials'"):
+        read(saved(frame.to_csv(index=False)))
+
+
+def test_rounded_bics_that_rise_are_no_ids(saved):
+    content = "201,210\n215,209\n230,241\n244,236\n260,271\n275,268\n"
+    assert read_evidence(saved(content), metric="bic").values.shape == (6, 2)
+
+
+def test_positions_are_not_taken_for_names(saved):
+    for options in ({"models": [0, 1]}, {"subject": 0}):
+        with pytest.raises(InputError, match="no column named '0', only 'subject', 'rl'"):
+            read(saved(CLEAN), **options)
+    frame = pd.DataFrame([[9, -1.5, -2.5], [4, -3.5, -4.5]])
+    assert read(frame, subject=0).subjects == ("9", "4")
+    close(read(frame, models=[2, 1]).values[0], [-2.5, -1.5], 0)
+
+
+def test_a_stated_id_column_stays_text(saved):
+    assert read(saved(CLEAN.replace("subject", "who")), subject="who").subjects[0] == "007"

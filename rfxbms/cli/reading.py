@@ -7,20 +7,44 @@ from rfxbms.cli.arguments import comma_list
 from rfxbms.options import METRIC_CHOICES
 
 
+def _condition(text: str) -> tuple[str, str]:
+    column, is_equation, value = text.partition("=")
+    if not (is_equation and column.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form COLUMN=VALUE")
+    return column.strip(), value.strip()
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Add the options of `read_evidence`."""
-    group = parser.add_argument_group("reading")
-    group.add_argument("--metric", help=f"what the values are: {METRIC_CHOICES}")
-    group.add_argument("--subject", metavar="COLUMN", help="the column of subject IDs")
-    group.add_argument("--models", type=comma_list, metavar="A,B", help="the models to compare")
-    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark")
-    group.add_argument("--encoding", help="of a text file that is not UTF-8")
+    add = parser.add_argument_group("reading").add_argument
+    add("--metric", help=f"what the values are: {METRIC_CHOICES}")
+    add("--subject", metavar="COLUMN", help="the column of subject IDs")
+    add("--model", metavar="COLUMN", help="in a long table, the column of model names")
+    add("--value", metavar="COLUMN", help="in a long table or a model's file, the column of values")
+    add("--models", type=comma_list, metavar="A,B", help="the models to compare")
+    add(
+        "--where",
+        type=_condition,
+        action="append",
+        metavar="COLUMN=VALUE",
+        help="keep only these rows; repeat it for more columns or more values",
+    )
+    add("--sum-runs", action="store_true", help="add up the rows of each subject and model")
+    add("--transpose", action="store_true", help="the rows are models, and the columns subjects")
+    add("--variable", metavar="A.B", help="in a MAT or NPZ file, such as cbm.output.log_evidence")
+    add("--sheet", metavar="NAME", help="in an Excel workbook")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark")
+    add("--encoding", help="of a text file that is not UTF-8")
 
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `read_evidence`."""
-    names = ("metric", "subject", "models", "decimal", "encoding")
-    return {name: getattr(arguments, name) for name in names}
+    where: dict[str, list[str]] = {}
+    for column, value in arguments.where or ():
+        where.setdefault(column, []).append(value)
+    layout = ("subject", "model", "value", "models", "sum_runs", "transpose")
+    names = ("metric", *layout, "variable", "sheet", "decimal", "encoding")
+    return {name: getattr(arguments, name) for name in names} | {"where": where}
 
 
 def source(files: list[str]) -> Any:

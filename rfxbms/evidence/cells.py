@@ -1,5 +1,6 @@
 """Numbers as people and spreadsheets write them."""
 
+import contextlib
 import numbers
 import re
 from typing import Any
@@ -50,8 +51,9 @@ def to_number(cell: Any, decimal: str) -> tuple[float, bool]:
     if not isinstance(cell, str):
         cell = cell.item() if getattr(cell, "shape", None) == () else cell
         is_real = isinstance(cell, numbers.Number) and not isinstance(cell, bool)
-        if is_real and complex(cell).imag == 0:
-            return complex(cell).real, True
+        with contextlib.suppress(OverflowError):
+            if is_real and complex(cell).imag == 0:
+                return complex(cell).real, True
         return np.nan, is_missing(str(cell)) or cell is None
     text = tidy(cell)
     if not _NUMBER.fullmatch(text):

@@ -75,7 +75,13 @@ def _stacked(tables: list[Evidence]) -> Evidence:
         raise InputError("the tables of a batch must all have the same shape")
     values = np.stack([in_order_of(first.models, table).values for table in tables])
     is_shared = all(table.subjects == first.subjects for table in tables)
-    return Evidence(values, first.subjects if is_shared else (), first.models)
+    return Evidence(
+        values,
+        first.subjects if is_shared else (),
+        first.models,
+        has_subject_labels=first.has_subject_labels,
+        has_model_names=first.has_model_names,
+    )
 
 
 def as_evidence(log_evidence: Any) -> Evidence:
@@ -83,7 +89,7 @@ def as_evidence(log_evidence: Any) -> Evidence:
     if isinstance(log_evidence, Evidence):
         return log_evidence
     if _is_instance(log_evidence, "pandas", "DataFrame"):
-        from rfxbms.evidence.wide import from_frame
+        from rfxbms.evidence.layout import from_frame
 
         return from_frame(log_evidence)
     if _is_instance(log_evidence, "xarray", "DataArray"):

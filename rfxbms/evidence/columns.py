@@ -1,6 +1,7 @@
 """Read a DataFrame's columns as numbers, and tell the ones that identify subjects from models."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 
@@ -13,9 +14,23 @@ from rfxbms.evidence.table import labels
 
 _PERSON = "sub|subj|subjects?|sbj|participants?|patients?|person|ppt?|vp|animal"
 _LABEL = "ids?|idx|index|no|nr|num|number|code|name|label"
-_SUBJECT_NAME = re.compile(f"({_PERSON})({_LABEL})?|[ps]?id|({_LABEL})({_PERSON})")
+_SUBJECT_NAME = re.compile(
+    f"({_PERSON})({_LABEL})?|subjs|subs|(sub|subject)(names|labels)|[ps]?id|({_LABEL})({_PERSON})"
+)
 _ROW_NUMBER_NAME = re.compile(r"|unnamed\d+|index|idx|row(names?)?|level0")
-_MODEL_NAME = re.compile(f"models?({_LABEL})?")
+_RUN_NAME = re.compile(f"(run|session|ses|block|fold)({_LABEL})?")
+_MODEL_NAME = re.compile(f"models?({_LABEL})?s?")
+
+# The usual names of a column that holds each metric. They find a column, never the metric.
+_EVIDENCE_NAME = "(cv)?lme|log(model)?evidence|freeenergy|elpd(loo|waic)?"
+_METRIC_NAMES = {
+    **dict.fromkeys(("log-evidence", "free-energy", "elpd"), _EVIDENCE_NAME),
+    "bic": "bic",
+    "aic": "aicc?",
+    "deviance": "deviance",
+    "nll": "nll|neg(ative)?(ll|loglik(elihood)?)",
+    "weights": "weights?",
+}
 
 # A cell such as "(12.5)" or "tensor(-12.5)" is a number that cannot be read, and not a label.
 _FRACTION = re.compile(r"(?<![\w.:])\d+[.,]\d+(?![\d.])")
@@ -46,6 +61,12 @@ def names_models(name: str) -> bool:
     return bool(_MODEL_NAME.fullmatch(plain_name(name)))
 
 
+def names_metric(name: str, metric: str | None = None) -> bool:
+    """Whether a column of this name holds that metric, or without one, any measure of fit."""
+    measures = f"{_EVIDENCE_NAME}|bic|aicc?|waic|deviance|{_METRIC_NAMES['nll']}|loglik(elihood)?"
+    return bool(re.fullmatch(_METRIC_NAMES[metric] if metric else measures, plain_name(name)))
+
+
 def find_name(wanted: str, names: Sequence[str], noun: str) -> int:
     """The position of a name: as it is written, or else without letter case and spaces."""
     for form in (str, lambda name: "".join(name.split()).casefold()):
@@ -59,17 +80,18 @@ def find_name(wanted: str, names: Sequence[str], noun: str) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """One column of a table."""
+    """One column of a table, or one level of a DataFrame's index."""
 
     name: str
     series: pd.Series
+    is_index: bool = False
 
     @property
     def is_numeric(self) -> bool:
         """Whether the values are stored as real numbers, and not as text."""
         return self.series.dtype.kind in "iuf"
 
-    @property
+    @functools.cached_property
     def is_text(self) -> bool:
         """Whether there are cells with values, and none of them is a number."""
         if self.is_numeric:
@@ -77,14 +99,69 @@ class Column:
         texts = [text for text in set(map(str, self.series.dropna())) if not cells.is_missing(text)]
         return bool(texts) and not any(cells.is_number(t) or _FRACTION.search(t) for t in texts)
 
+    @property
+    def has_fractions(self) -> bool:
+        """Whether some value is not a whole number, as a model's are and a label's are not."""
+        if self.is_numeric:
+            return bool((self.series % 1 > 0).any())
+        marked = (text for text in map(str, self.series.unique()) if "." in text or "," in text)
+        return any(cells.to_number(text.replace(",", "."), ".")[0] % 1 > 0 for text in marked)
+
+    @property
+    def holds_subjects(self) -> bool:
+        """Whether the name says that the column holds IDs. With fractions, "PID" is a model."""
+        is_acronym = plain_name(self.name) in ("pid", "sid") and self.has_fractions
+        return names_subjects(self.name) and not is_acronym
+
+    @property
+    def is_label(self) -> bool:
+        """Whether the name says that the column labels the rows."""
+        is_run = _RUN_NAME.fullmatch(plain_name(self.name)) and not self.has_fractions
+        return self.is_index or bool(is_run) or self.holds_subjects or names_rows(self.name)
+
+    @property
+    def is_row_count(self) -> bool:
+        """Whether the column is a saved index that only numbers the rows."""
+        texts = self.labels() if names_rows(self.name) else ()
+        return any(texts == tuple(map(str, range(n, n + len(self.series)))) for n in (0, 1))
+
+    def rows(self, which: np.ndarray) -> "Column":
+        """The column with only some of its rows."""
+        return dataclasses.replace(self, series=self.series.iloc[which])
+
+    def describe(self) -> str:
+        """The column, as messages and the list of what was left out name it."""
+        if re.fullmatch(r"column \d+", self.name):
+            return self.name
+        return f"column {self.name!r}" if self.name else "the unnamed index column"
+
     def labels(self) -> tuple[str, ...]:
         """The cells as text. A missing one is empty."""
-        return labels(self.series.astype(object).where(self.series.notna(), ""))
+        return labels(self.series.astype(object).where(self.series.notna(), "").tolist())
 
 
-def columns_of(frame: pd.DataFrame) -> list[Column]:
-    """The columns of a frame, whose names may repeat."""
-    return [Column(name, frame.iloc[:, k]) for k, name in enumerate(labels(frame.columns))]
+def has_header(frame: pd.DataFrame) -> bool:
+    """Columns that pandas numbered count as having no header."""
+    return frame.columns.dtype.kind not in "iu"
+
+
+def columns_of(frame: pd.DataFrame, is_file: bool = False) -> list[Column]:
+    """The levels of a frame's index, unless pandas made it up, and then its columns."""
+    names = labels(frame.columns)
+    if is_file and not has_header(frame):
+        names = tuple(f"column {k + 1}" for k in range(len(names)))
+    index = frame.index
+    levels = [
+        Column("" if name is None else str(name), pd.Series(index.get_level_values(k)), True)
+        for k, name in enumerate(index.names)
+        if name is not None or not index.equals(pd.RangeIndex(len(index)))
+    ]
+    return [*levels, *(Column(name, frame.iloc[:, k]) for k, name in enumerate(names))]
+
+
+def find_column(wanted: object, columns: Sequence[Column]) -> Column:
+    """The column that the user named."""
+    return columns[find_name(str(wanted), [column.name for column in columns], "column")]
 
 
 def _decimal_mark(columns: Sequence[Column], usual: str | None) -> str:
@@ -173,3 +250,9 @@ def could_identify(values: np.ndarray, is_stored_whole: np.ndarray) -> np.ndarra
         )
         suspects[k] = leads or (stands_out and (is_stored_whole[k] or is_unlikely))
     return suspects
+
+
+def are_positions(names: Sequence[str]) -> bool:
+    """Whether the names, but for an index's, are the 0, 1, 2, ... that pandas makes up."""
+    given = [name for name in names if name]
+    return given == [str(k) for k in range(len(given))]

@@ -1,5 +1,6 @@
 """All that differs between ArviZ 0.23, which Python 3.11 gets, and ArviZ 1."""
 
+import importlib
 import warnings
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -36,3 +37,32 @@ def from_groups(
         data = arviz.from_dict(**groups, **labels)
     data.posterior.attrs.update(attrs)
     return data
+
+
+def relative_efficiency(fit: Any) -> float:
+    """The mean effective sample size for each draw, as ArviZ's `loo` takes it."""
+    posterior = getattr(fit, "posterior", None)
+    if posterior is None or not posterior.data_vars or posterior.sizes["chain"] == 1:
+        return 1.0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A constant has no effective sample size.
+        sizes = _arviz().ess(posterior, method="mean")
+    known = np.hstack([np.ravel(size.values) for size in sizes.data_vars.values()])
+    known = known[np.isfinite(known)]
+    num_draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+    return float(known.mean() / num_draws) if len(known) else 1.0
+
+
+def smoothed_weights(
+    log_likelihood: np.ndarray, efficiency: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """PSIS log weights for leaving out each row of (observations, draws), and each Pareto k."""
+    arviz = _arviz()
+    with np.errstate(all="ignore"):
+        if _is_version_one(arviz):
+            stats = importlib.import_module("arviz_stats.base").array_stats
+            # Version 1 changes the sign itself.
+            log_weights, pareto_k = stats.psislw(log_likelihood, r_eff=efficiency)
+        else:
+            log_weights, pareto_k = arviz.psislw(-log_likelihood, efficiency)
+    return log_weights, pareto_k

@@ -45,18 +45,20 @@ def _is_text(cell: str) -> bool:
     return not cells.is_number(cell) and not cells.is_missing(cell)
 
 
-def _is_header(row: Row, numeric_columns: list[int], width: int) -> bool:
+def _is_header(row: Row, numeric_columns: list[int], width: int, margin: int) -> bool:
     """Whether a row is wide enough, and has names where the data have numbers."""
     if _filled(row) < max(min(2, width), (width + 1) // 2):
         return False
     has_names = any(_is_text(row[k]) for k in numeric_columns if k < len(row))
     has_values = any(cells.is_number(cell) and not cell.isdecimal() for cell in row)
-    return (has_names and not has_values) or (_names_a_label(row[:1]) and _filled(row) > 1)
+    return (has_names and not has_values) or (
+        _names_a_label(row[margin : margin + 1]) and _filled(row) > 1
+    )
 
 
 def _is_numbered_header(row: Row, below: list[Row]) -> bool:
     """Whether a first row of numbers names the columns, as pandas' 0, 1, 2 does."""
-    if not below:
+    if not (row and below and all(below)):
         return False
     if not row[0] and all(r[0] and (r[0].isdecimal() or _is_text(r[0])) for r in below):
         return True
@@ -93,9 +95,12 @@ def find_top(rows: list[Row]) -> Top:
     with_numbers = [row for row in rows if any(map(cells.is_number, row))]
     width = collections.Counter(map(_filled, reversed(with_numbers))).most_common(1)[0][0]
 
+    # A table need not start in the first column.
+    margin = min(next(k for k, cell in enumerate(row) if cell) for row in with_numbers[-2:])
+
     candidates: list[int] = []
     for index, row in enumerate(rows):
-        if _is_header(row, numeric_columns, width) and not (
+        if _is_header(row, numeric_columns, width, margin) and not (
             candidates and any(map(cells.is_number, row)) and _filled(rows[candidates[-1]]) >= width
         ):
             candidates.append(index)
@@ -113,7 +118,7 @@ def find_top(rows: list[Row]) -> Top:
     first = next(
         index for index, row in enumerate(rows) if any(cell and not _is_text(cell) for cell in row)
     )
-    if _is_numbered_header(rows[first], rows[first + 1 :]):
+    if _is_numbered_header(rows[first][margin:], [row[margin:] for row in rows[first + 1 :]]):
         return Top(rows[first], first + 1, _titles(rows[:first]))
     return Top(None, first, _titles(rows[:first]))
 

@@ -35,8 +35,8 @@ def _positions(wanted: str, names: Row) -> list[int]:
 
 def _read_rows(path: Path, encoding: str | None, sheet: str | None) -> list[Row]:
     if path.suffix.lower() in workbook.SUFFIXES:
-        return [workbook.as_text(row) for row in workbook.read_cells(path, sheet)]
-    lines, _ = text.read_lines(path, encoding)
+        return [workbook.as_text(row) for row in workbook.read_cells(path, sheet).values()]
+    lines = list(text.read_lines(path, encoding)[0].values())
     sample = lines[:SAMPLE_SIZE]
     num_cut = {mark: sum(len(row) > 1 for row in text.split(sample, mark)) for mark in "\t;,|"}
     delimiter = max(num_cut, key=num_cut.__getitem__)

@@ -30,6 +30,14 @@ def check_metric(metric: str | None) -> str:
     raise InputError(f"{fault}: metric= (--metric) must be one of {METRIC_CHOICES}")
 
 
+def settle_metric(stated: str | None, known: str | None) -> str:
+    """The metric of a source, which like SPM's own files may be `known` to hold log evidence."""
+    metric = check_metric(stated or known)
+    if known and _FACTORS.get(metric) != 1:
+        raise InputError(f"the values are {known}, not {metric}; leave out metric= (--metric)")
+    return metric
+
+
 def to_log_evidence(table: Evidence, metric: str) -> Evidence:
     """Convert a table of float values."""
     if metric in _FACTORS:

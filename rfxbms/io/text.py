@@ -5,30 +5,26 @@ import io
 import itertools
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from rfxbms.errors import InputError
 from rfxbms.evidence import cells
-from rfxbms.evidence.columns import NumberFormat, names_models, names_rows, names_subjects
+from rfxbms.evidence.columns import NumberFormat, names_subjects
 from rfxbms.evidence.table import counted
 from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
-from rfxbms.io.limits import check_bytes
+from rfxbms.io.limits import check_bytes, check_cells
+from rfxbms.io.request import Request
+from rfxbms.io.sheet import Sheet, refuse_gaps, without_blank_columns
 
+_LONGEST_LINE = 1_000_000
 _SPACES = " "
 _BLANK = ' \t,;|"\u00a0\x1a'
+_COMMA_BETWEEN_DIGITS = re.compile(r"[^.]*\d,\d[^.]*")
 _TWO_NUMBERS = re.compile(r"\d\s+[-+\u2212]?\d+$")
 _COMMENTED_ROW = re.compile(r"[#%](?=[ -]).*(?<![\w.])\d+[.,]\d")
 _MISSING = [form for token in cells.MISSING for form in (token, token.lower())]
-
-
-class Sheet(NamedTuple):
-    """A table as it stood in a file. Without a header, pandas' numbers name its columns."""
-
-    frame: pd.DataFrame
-    numbers: NumberFormat = NumberFormat()
-    left_out: tuple[str, ...] = ()
 
 
 def split(lines: list[str], delimiter: str) -> list[Row]:
@@ -42,9 +38,17 @@ def split(lines: list[str], delimiter: str) -> list[Row]:
         raise InputError(f"the rows do not form a table: {error}") from error
 
 
-def _delimiter(lines: list[str]) -> str:
+def _delimiter(lines: list[str], decimal: str | None, num_axes: int) -> str:
     """The first delimiter that cuts most of the later lines into cells, one of them a number."""
     later = lines[len(lines) // 2 :]
+    if num_axes < 2 and decimal != "." and all(cells.decimal_marks(line) for line in later):
+        if decimal == ",":
+            return ";"
+        for line in filter(_COMMA_BETWEEN_DIGITS.fullmatch, later):
+            raise InputError(
+                f"the comma in {line} could be a decimal mark or separate two columns; state the "
+                'decimal mark with decimal="," or "." (--decimal)'
+            )
     for delimiter in ("\t", ";", "|", ",", _SPACES):
         rows = split(later, delimiter)
         fitting = [
@@ -64,8 +68,8 @@ def _delimiter(lines: list[str]) -> str:
     return max(",\t;", key="".join(later).count)
 
 
-def read_lines(path: Path, encoding: str | None) -> tuple[list[str], tuple[str, ...]]:
-    """The lines that are not blank, and a note of the rows that were commented out."""
+def read_lines(path: Path, encoding: str | None) -> tuple[dict[int, str], tuple[str, ...]]:
+    """The lines that are not blank, by number, and a note of the rows that were commented out."""
     check_bytes(path.stat().st_size)
     encoding = encoding or "utf-8-sig"
     try:
@@ -77,13 +81,17 @@ def read_lines(path: Path, encoding: str | None) -> tuple[list[str], tuple[str, 
         ) from error
     except LookupError as error:
         raise InputError(f"{encoding!r} is not a text encoding") from error
-    lines = [line for line in content.split("\n") if line.strip(_BLANK)]
+    check_cells(sum(map(content.count, "\n\t;,")))
+    lines = {n: line for n, line in enumerate(content.split("\n"), 1) if line.strip(_BLANK)}
+    if max(map(len, lines.values()), default=0) > _LONGEST_LINE:
+        raise InputError(f"a line is too long: the limit is {_LONGEST_LINE:,} characters")
     total = len(lines)
-    lines = [line for line in lines if not _COMMENTED_ROW.match(line)]
+    lines = {n: line for n, line in lines.items() if not _COMMENTED_ROW.match(line)}
     if not lines:
         raise InputError("the file is empty")
     # NumPy's savetxt starts its header with a comment sign.
-    lines[:SAMPLE_SIZE] = [line.removeprefix("# ") for line in lines[:SAMPLE_SIZE]]
+    for number in itertools.islice(lines, SAMPLE_SIZE):
+        lines[number] = lines[number].removeprefix("# ")
     return lines, (counted(total - len(lines), "commented line"),) if total > len(lines) else ()
 
 
@@ -110,29 +118,20 @@ def _fit_names(names: Row, body: list[Row]) -> Row:
     return names
 
 
-def without_blank_columns(frame: pd.DataFrame, names: Row | None) -> pd.DataFrame:
-    """Name the columns, and drop those that have neither a name nor a value."""
-    padded = [*(names or []), *[""] * frame.shape[1]][: frame.shape[1]]
-    kept = [k for k, name in enumerate(padded) if name or frame.iloc[:, k].notna().any()]
-    frame = frame.iloc[:, kept]
-    frame.columns = (
-        pd.RangeIndex(len(kept)) if names is None else pd.Index([padded[k] for k in kept])
-    )
-    return frame
-
-
-def read_text(path: Path, encoding: str | None, decimal: str | None) -> Sheet:
+def read_text(path: Path, request: Request, num_axes: int) -> Sheet:
     """Read the table in a text file."""
-    lines, comments = read_lines(path, encoding)
+    numbered, comments = read_lines(path, request.encoding)
+    lines = list(numbered.values())
+    decimal = request.decimal
     try:
-        delimiter = _delimiter(lines[:SAMPLE_SIZE])
+        delimiter = _delimiter(lines[:SAMPLE_SIZE], decimal, num_axes)
         rows = split(lines[:SAMPLE_SIZE], delimiter)
         top = find_top(rows)
         body = rows[top.first_data_row :]
         names = top.names and _fit_names(top.names, body)
         width = max(map(len, [names or [], *body]))
-        is_label = (names_subjects, names_rows, names_models)
-        labels = [k for k, name in enumerate(names or []) if any(test(name) for test in is_label)]
+        check_cells(width * len(lines))
+        labels = [k for k, name in enumerate(names or []) if request.is_label(name)]
         missing: Any = {k: [""] if k in labels else _MISSING for k in range(width)}
         frame = pd.read_csv(
             io.BytesIO("\n".join(lines[top.first_data_row :]).encode()),
@@ -148,4 +147,6 @@ def read_text(path: Path, encoding: str | None, decimal: str | None) -> Sheet:
     except pd.errors.ParserError as error:
         raise InputError(f"the rows do not form a table: {str(error).strip()}") from error
     numbers = NumberFormat(decimal, "," if delimiter == ";" else None)
-    return Sheet(without_blank_columns(frame, names), numbers, top.left_out + comments)
+    frame = without_blank_columns(frame, names)
+    refuse_gaps(frame, list(numbered)[top.first_data_row :])
+    return Sheet(frame, numbers, top.left_out + comments)

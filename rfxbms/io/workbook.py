@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from rfxbms.errors import InputError, quoted
-from rfxbms.evidence.columns import find_name
+from rfxbms.evidence.columns import NumberFormat, find_name
 from rfxbms.io.faults import parsing
-from rfxbms.io.header import Row
+from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
 from rfxbms.io.limits import check_archive, check_cells
+from rfxbms.io.request import Request
+from rfxbms.io.sheet import Sheet, refuse_gaps, without_blank_columns
 
 SUFFIXES = (".xlsx", ".xlsm")
 
@@ -19,16 +23,16 @@ def as_text(row: tuple[Any, ...]) -> Row:
     return ["" if cell is None else " ".join(str(cell).split()) for cell in row]
 
 
-def _filled_rows(worksheet: Any) -> Iterator[tuple[Any, ...]]:
+def _filled_rows(worksheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
     # The size that a sheet declares is often wrong, in either direction.
     worksheet.reset_dimensions()
     num_filled = width = num_cells = 0
-    for row in worksheet.iter_rows(values_only=True):
+    for number, row in enumerate(worksheet.iter_rows(values_only=True), 1):
         num_cells += max(len(row), 1)
         check_cells(max(num_cells, num_filled * width))
         if any(cell is not None and str(cell).strip() for cell in row):
             num_filled, width = num_filled + 1, max(width, len(row))
-            yield row
+            yield number, row
 
 
 def _choose_sheet(worksheets: list[Any], sheet: str | None) -> Any:
@@ -42,8 +46,8 @@ def _choose_sheet(worksheets: list[Any], sheet: str | None) -> Any:
     return (filled or worksheets)[0]
 
 
-def read_cells(path: Path, sheet: str | None) -> list[tuple[Any, ...]]:
-    """The rows of a sheet that are not blank. A formula gives the value that was saved with it."""
+def read_cells(path: Path, sheet: str | None) -> dict[int, tuple[Any, ...]]:
+    """The rows that are not blank, by number. A formula gives the value that was saved with it."""
     import openpyxl
 
     with parsing("an Excel workbook"), path.open("rb") as file:
@@ -51,7 +55,19 @@ def read_cells(path: Path, sheet: str | None) -> list[tuple[Any, ...]]:
         with contextlib.closing(
             openpyxl.load_workbook(file, read_only=True, data_only=True)
         ) as book:
-            rows = list(_filled_rows(_choose_sheet(book.worksheets, sheet)))
+            rows = dict(_filled_rows(_choose_sheet(book.worksheets, sheet)))
     if not rows:
         raise InputError("the sheet is empty")
     return rows
+
+
+def read_workbook(path: Path, request: Request) -> Sheet:
+    """Read the table in one sheet."""
+    numbered = read_cells(path, request.sheet)
+    width = max(map(len, numbered.values()))
+    rows = [(*row, *[None] * (width - len(row))) for row in numbered.values()]
+    top = find_top([as_text(row) for row in rows[:SAMPLE_SIZE]])
+    frame = pd.DataFrame(rows[top.first_data_row :], columns=range(width))
+    frame = without_blank_columns(frame, top.names)
+    refuse_gaps(frame, list(numbered)[top.first_data_row :])
+    return Sheet(frame, NumberFormat(request.decimal), top.left_out)

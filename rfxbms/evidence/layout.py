@@ -1,0 +1,75 @@
+"""Tell a table with a row for each subject from one that is long or transposed."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from rfxbms.errors import InputError, quoted
+from rfxbms.evidence import columns as naming
+from rfxbms.evidence.columns import Column, columns_of, find_column
+from rfxbms.evidence.long import model_columns, subject_columns
+from rfxbms.evidence.table import Evidence
+from rfxbms.evidence.wide import from_wide
+
+_AS_LONG = (
+    "for a table with a row for each subject and model, name its columns with subject=, model= "
+    "and value= (--subject, --model, --value) in read_evidence; otherwise name the models with "
+    "models= (--models)"
+)
+
+
+def is_long(
+    columns: list[Column], subject: str | None = None, models: Sequence[str] | None = None
+) -> bool:
+    """Whether a column says which model each row is about. It may instead name the winner."""
+    subjects = subject_columns(columns) if subject is None else [find_column(subject, columns)]
+    found = model_columns([column for column in columns if column not in subjects])
+    if not found:
+        return False
+    if subjects and subjects[0].series.duplicated().any():
+        return True
+    names = {naming.plain_name(column.name) for column in columns}
+    return not set(map(naming.plain_name, models or filter(None, found[0].labels()))) <= names
+
+
+def refuse_transposed(frame: pd.DataFrame, columns: list[Column]) -> None:
+    """Refuse a table whose labels say that each row is a model."""
+    has_model_rows = any(column.series.is_unique for column in model_columns(columns))
+    has_subject_columns = naming.names_subjects(str(frame.columns.name))
+    if (has_model_rows or has_subject_columns) and not subject_columns(columns):
+        raise InputError(
+            "each row is a model, and no column names the subjects; if each column is a subject, "
+            "use transpose=True (--transpose) in read_evidence"
+        )
+
+
+def refuse_long(columns: list[Column], subject: str | None = None) -> None:
+    """Refuse a table that has no column named "model", but is long to judge by the others."""
+    if measures := [c.name for c in columns if naming.names_metric(c.name) and not c.is_text]:
+        raise InputError(f"column {quoted(measures)} is a measure of fit, not a model; {_AS_LONG}")
+    if subject is not None or any(not column.is_index for column in subject_columns(columns)):
+        return  # Whether they repeat is checked with their labels.
+    factors = [
+        column
+        for column in columns
+        if (column.series.dtype.kind in "iu" or column.is_text)
+        and 1 < len(set(column.labels())) <= len(column.series) / 2
+    ]
+    if len(factors) > 1 and any(column.is_text for column in factors):
+        keys = set(zip(*(column.labels() for column in factors), strict=True))
+        if len(keys) == len(factors[0].series):
+            names = quoted([column.name for column in factors])
+            raise InputError(f"the columns {names} label the rows only together; {_AS_LONG}")
+
+
+def from_frame(frame: pd.DataFrame) -> Evidence:
+    """A DataFrame that is passed to an analysis, and so must be wide and hold log evidences."""
+    columns = columns_of(frame)
+    refuse_transposed(frame, columns)
+    if is_long(columns):
+        raise InputError(
+            "the DataFrame has a row for each subject and model; pass read_evidence(frame, "
+            "metric=...), which finds its columns and converts its values"
+        )
+    refuse_long(columns)
+    return from_wide(frame)

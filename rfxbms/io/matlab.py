@@ -1,0 +1,119 @@
+"""MAT files: versions 4 to 7 through SciPy, and 7.3, which is HDF5, through h5py."""
+
+import functools
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import h5py
+import numpy as np
+from scipy.io import matlab
+
+from rfxbms.io.faults import parsing
+from rfxbms.io.limits import check_bytes
+from rfxbms.io.request import Request
+from rfxbms.io.sheet import Sheet
+from rfxbms.io.variables import Array, Node, from_variables
+
+_HEADER_SIZE = 128
+_COMPRESSED = 15
+_CHUNK = 2**14  # unpacks to at most 17 MB
+_NUMERIC_CLASSES = ("", "double", "single", "int", "uint")
+
+
+def _cells(elements: np.ndarray, as_node: Callable[[Any], Node]) -> np.ndarray:
+    nodes = np.empty(elements.shape, object)
+    for index in np.ndindex(elements.shape):
+        nodes[index] = as_node(elements[index])
+    return nodes
+
+
+def _as_double(values: np.ndarray) -> np.ndarray:
+    """MATLAB stores a double that is whole in the smallest type that holds it."""
+    return values if values.dtype.kind == "c" else values.astype(np.float64)
+
+
+def _node(value: Any) -> Node:
+    """A variable as SciPy loads it."""
+    if type(value) not in (np.ndarray, np.void):
+        return Array("object")
+    if value.dtype.names and value.size == 1:
+        return {name: _node(value.ravel()[0][name]) for name in value.dtype.names}
+    if value.dtype.kind in "OV":
+        return Array("cells", value.shape, lambda: _cells(value, _node))
+    if value.dtype.kind == "U":
+        return Array("text", value.shape, lambda: value)
+    return Array("numbers", value.shape, lambda: _as_double(value))
+
+
+def _check_unpacked_size(file: BinaryIO) -> None:
+    """Unpack the variables of a version 5 file piece by piece, and only count their bytes."""
+    file.seek(0)
+    order = "<" if file.read(_HEADER_SIZE).endswith(b"IM") else ">"
+    total = 0
+    while len(tag := file.read(8)) == 8:
+        kind, size = struct.unpack(f"{order}II", tag)
+        end = file.tell() + size
+        unpacker = zlib.decompressobj()
+        while kind == _COMPRESSED and (chunk := file.read(min(_CHUNK, end - file.tell()))):
+            total += len(unpacker.decompress(chunk))
+            check_bytes(total, "the unpacked file")
+        total += 0 if kind == _COMPRESSED else size
+        file.seek(end)
+
+
+class _Hdf5Struct(Mapping[str, Node]):
+    """A struct whose fields stay in the file until they are read."""
+
+    def __init__(self, group: h5py.Group) -> None:
+        self._group = group
+
+    def __getitem__(self, name: str) -> Node:
+        return _hdf5_node(self._group[name])
+
+    def __iter__(self) -> Iterator[str]:
+        # MATLAB keeps the elements of cell arrays under "#refs#".
+        return (name for name in self._group if not name.startswith("#"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _hdf5_values(dataset: h5py.Dataset) -> np.ndarray:
+    """MATLAB writes column by column, so HDF5 has the axes in reverse."""
+    check_bytes(dataset.nbytes, "the variable")
+    values = np.asarray(dataset[()]).T
+    return values["real"] + 1j * values["imag"] if values.dtype.names else values
+
+
+def _hdf5_node(item: Any) -> Node:
+    matlab_class = np.asarray(item.attrs.get("MATLAB_class", "")).astype(str).item()
+    if isinstance(item, h5py.Group):
+        return _Hdf5Struct(item) if matlab_class in ("", "struct") else Array("object")
+    if item.attrs.get("MATLAB_empty"):
+        return Array("numbers", (0, 0))
+    shape, load = item.shape[::-1], functools.partial(_hdf5_values, item)
+    if h5py.check_ref_dtype(item.dtype):
+        return Array("cells", shape, lambda: _cells(load(), lambda to: _hdf5_node(item.file[to])))
+    if matlab_class == "char":
+        return Array("text", shape, lambda: np.array(["".join(map(chr, row)) for row in load()]))
+    if matlab_class.rstrip("123468") in _NUMERIC_CLASSES and item.dtype.kind in "iufcV":
+        return Array("numbers", shape, lambda: _as_double(load()))
+    return Array("object")
+
+
+def read_mat(path: Path, request: Request, num_axes: int) -> Sheet:
+    """Read the table in one variable."""
+    with parsing("a MAT file"), path.open("rb") as file:
+        if h5py.is_hdf5(path):
+            with h5py.File(path) as root:
+                return from_variables(_Hdf5Struct(root), request, num_axes)
+        check_bytes(path.stat().st_size)
+        if matlab.matfile_version(file)[0] == 1:
+            _check_unpacked_size(file)
+        file.seek(0)
+        variables = matlab.loadmat(file).items()
+        tree = {name: _node(value) for name, value in variables if not name.startswith("__")}
+        return from_variables(tree, request, num_axes)

@@ -1,0 +1,122 @@
+"""A table as it stood in its source, whatever the format, and the changes that users ask for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rfxbms.errors import InputError, quoted
+from rfxbms.evidence import cells
+from rfxbms.evidence import columns as naming
+from rfxbms.evidence.columns import Column, NumberFormat, columns_of, find_column
+from rfxbms.evidence.table import counted, labels
+from rfxbms.io.header import Row
+from rfxbms.io.request import Request
+
+
+class Sheet(NamedTuple):
+    """A table before its layout is known. Without a header, pandas' numbers name its columns."""
+
+    frame: pd.DataFrame
+    numbers: NumberFormat = NumberFormat()
+    left_out: tuple[str, ...] = ()
+    metric: str | None = None  # where the format itself says what the values are
+    is_file: bool = True
+
+    def columns(self) -> list[Column]:
+        """The levels of the index, if there is one, and the columns."""
+        return columns_of(self.frame, self.is_file)
+
+
+def without_blank_columns(frame: pd.DataFrame, names: Row | None) -> pd.DataFrame:
+    """Name the columns, and drop those that have neither a name nor a value."""
+    padded = [*(names or []), *[""] * frame.shape[1]][: frame.shape[1]]
+    is_filled = frame.notna().any().to_numpy()
+    kept = [k for k, name in enumerate(padded) if name or is_filled[k]]
+    frame = frame.iloc[:, kept]
+    frame.columns = (
+        pd.RangeIndex(len(kept)) if names is None else pd.Index([padded[k] for k in kept])
+    )
+    return frame
+
+
+def refuse_gaps(frame: pd.DataFrame, line_numbers: Sequence[int]) -> None:
+    """In a single column, to pass over a missing value would give later ones to other subjects."""
+    steps = np.diff(line_numbers) if frame.shape[1] == 1 else np.empty(0)
+    if len(set(steps)) > 1:
+        raise InputError(
+            f"the blank line after line {line_numbers[steps.argmax()]} could be a missing value; "
+            "write NA there, or delete it"
+        )
+
+
+def labelled(values: np.ndarray, subjects: Sequence[str], models: Sequence[str]) -> pd.DataFrame:
+    """A matrix with such labels as it has."""
+    index = pd.Index(subjects, name="subject") if subjects else None
+    return pd.DataFrame(values, index, list(models) or None).infer_objects()
+
+
+def transposed(sheet: Sheet) -> Sheet:
+    """The sheet with its header as the subjects, and its first column of labels as the models."""
+    columns = sheet.columns()
+    is_label = [c.is_label or c.is_text or naming.names_models(c.name) for c in columns]
+    if columns and columns[0].is_numeric and naming.counts_rows(columns[0].series.to_numpy()):
+        is_label[0] = True
+    names = [column for column, found in zip(columns, is_label, strict=True) if found]
+    names.sort(key=lambda column: (not column.is_text, column.is_row_count))
+    kept = [column for column in columns if column not in names]
+    if not kept:
+        raise InputError("there are no subjects: no column holds numbers")
+    has_subjects = not naming.are_positions(labels(sheet.frame.columns))
+    frame = labelled(
+        np.array([column.series.to_numpy() for column in kept], object),
+        [column.name for column in kept] if has_subjects else (),
+        names[0].labels() if names and not names[0].is_row_count else (),
+    )
+    left_out = [column.describe() for column in names[1:] if not column.is_index]
+    return sheet._replace(frame=frame, left_out=(*sheet.left_out, *left_out), is_file=True)
+
+
+def matches(name: str, found: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+    """Which labels are wanted: as written, or else without letter case or as the same number."""
+    distinct = list(dict.fromkeys(found))
+    kept = set()
+    for text in wanted:
+        number = cells.to_number(text, ".")[0]
+        similar = [
+            label
+            for label in ([text] if text in distinct else distinct)
+            if label.casefold() == text.casefold() or cells.to_number(label, ".")[0] == number
+        ]
+        if not similar:
+            raise InputError(f"{name} is never {text!r}, only {quoted(distinct)}")
+        kept.update(similar)
+    return np.array([label in kept for label in found], bool)
+
+
+def describe_rest(count: int, noun: str, where: dict[str, Sequence[str]]) -> tuple[str, ...]:
+    """A note of what a filter left out."""
+    conditions = " and ".join(f"{name}={' or '.join(kept)}" for name, kept in where.items())
+    return (f"{counted(count, noun)} without {conditions}",) if count else ()
+
+
+def filtered(sheet: Sheet, request: Request) -> Sheet:
+    """The rows that meet every condition of `where`."""
+    columns = sheet.columns()
+    is_kept = np.ones(len(sheet.frame), bool)
+    spent = []
+    for name, wanted in request.where.items():
+        column = find_column(name, columns)
+        is_kept &= matches(column.describe(), column.labels(), wanted)
+        if not (column.is_index or request.is_label(column.name)):
+            spent.append(column)
+    if not is_kept.any():
+        raise InputError("no row meets all the conditions of where= (--where)")
+    # A column of conditions is no model, and row numbers with gaps must not pass for IDs.
+    own = [column for column in columns if not column.is_index]
+    frame = sheet.frame.iloc[is_kept, [not (c in spent or c.is_row_count) for c in own]]
+    if all(column.is_row_count for column in columns if column.is_index):
+        frame = frame.reset_index(drop=True)
+    rest = describe_rest(int((~is_kept).sum()), "row", request.where)
+    return sheet._replace(frame=frame, left_out=sheet.left_out + rest)

@@ -1,0 +1,229 @@
+import functools
+import pickle
+import zipfile
+
+import h5py
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import scipy.io
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from rfxbms import InputError, read_evidence
+from rfxbms.io import limits
+from tests.reading import MODELS, SUBJECTS, TABLE, assert_is_study, long, read, save_mat73, wide
+from tests.support import close, python
+
+MAT_WRITERS = {"5": functools.partial(scipy.io.savemat, do_compression=True), "7.3": save_mat73}
+
+
+@pytest.fixture(params=MAT_WRITERS)
+def mat(request, tmp_path):
+    def save(**variables):
+        MAT_WRITERS[request.param](tmp_path / "fit.mat", variables)
+        return tmp_path / "fit.mat"
+
+    return save
+
+
+def cell_array(items, shape=(1, -1)):
+    cells = np.empty(len(items), object)
+    for k, item in enumerate(items):
+        cells[k] = item
+    return cells.reshape(shape)
+
+
+def test_the_only_matrix_needs_no_name(mat):
+    evidence = read(mat(n=4.0, note="pilot", best=np.ones(4), lme=TABLE))
+    close(evidence.values, TABLE, 0)
+    assert evidence.left_out == ("every variable but lme",)
+    assert (evidence.has_subject_labels, evidence.has_model_names) == (False, False)
+
+
+@pytest.mark.parametrize("variable", ["cbm.output.log_evidence", "output.log_evidence"])
+def test_a_dotted_path_chooses_a_variable(mat, variable):
+    path = mat(cbm={"output": {"log_evidence": TABLE.T, "parameters": TABLE + 1}})
+    close(read(path, variable=variable, transpose=True).values, TABLE, 0)
+
+
+def test_lists_of_names_label_the_matrix(mat):
+    names = {"model_names": cell_array(MODELS), "subjects": cell_array(SUBJECTS)}
+    assert_is_study(read(mat(fit={"lme": TABLE, **names})))
+    with pytest.raises(InputError, match="model_names has 3 labels.*--transpose"):
+        read(mat(lme=TABLE.T, model_names=names["model_names"]))
+
+
+def test_spm_files_need_no_options(mat):
+    path = mat(BMS={"DCM": {"rfx": {"F": TABLE, "model": {"g_post": np.abs(TABLE)}}}})
+    close(read_evidence(path).values, TABLE, 0)
+    with pytest.raises(InputError, match="log-evidence, not bic"):
+        read_evidence(path, metric="bic")
+    group = cell_array([{"F": value, "n": 3.0} for value in TABLE.flat], TABLE.shape)
+    close(read_evidence(mat(GCM=group)).values, TABLE, 0)
+    with pytest.raises(InputError, match="metric="):
+        read_evidence(mat(F=TABLE))
+
+
+def test_vectors_in_cells_are_joined_as_matlab_joins_them(mat):
+    for vectors in (TABLE[:, None, :], TABLE.T[:, :, None]):
+        path = mat(fits=cell_array([{"lme": vector} for vector in vectors]))
+        close(read(path, variable="fits.lme").values, TABLE, 0)
+
+
+def test_a_struct_array_is_a_table(tmp_path):
+    scipy.io.savemat(tmp_path / "f.mat", {"fits": np.rec.fromarrays([TABLE], names="F")})
+    close(read(tmp_path / "f.mat", variable="fits.F").values, TABLE, 0)
+
+
+def test_an_id_column_in_a_matrix_is_no_model(mat):
+    close(read(mat(F=np.column_stack([[1, 2, 3, 4], TABLE]))).values, TABLE, 0)
+    path = mat(F=np.column_stack([[11669, 11702, 10001, 12000], TABLE]))
+    with pytest.raises(InputError, match="column 1.*could be IDs"):
+        read(path)
+    assert read(path, subject="column 1").subjects[0] == "11669"
+
+
+@pytest.mark.parametrize(
+    ("variables", "variable", "message"),
+    [
+        ({"a": TABLE, "s": {"b": TABLE}}, None, r"variable=.*a \(4 × 3\), s.b \(4 × 3\)"),
+        ({"s": {"b": TABLE}}, "s.c", "no field of s named 'c', only 'b'"),
+        ({"s": {"b": TABLE}}, "s", r"s is a struct.*b \(4 × 3\)"),
+        ({"a": TABLE}, "a.b", "a has no field 'b'"),
+        ({"a": "pilot"}, "a", "holds text"),
+        ({"a": np.ones((4, 3, 2))}, None, r"shape \(4, 3, 2\)"),
+        (
+            {"a": TABLE + 1j * (TABLE[1, 2] == TABLE)},
+            None,
+            "complex.*subject '2', model 'column 3'",
+        ),
+    ],
+)
+def test_a_bad_variable_is_named(mat, variables, variable, message):
+    with pytest.raises(InputError, match=f"fit.mat: .*{message}"):
+        read(mat(**variables), variable=variable)
+
+
+def test_numpy_files(tmp_path):
+    np.savez(tmp_path / "t.npz", lme=TABLE, models=MODELS, subjects=np.array(SUBJECTS, "S"))
+    assert_is_study(read(tmp_path / "t.npz"))
+    np.savez_compressed(tmp_path / "t.npz", bic=-2 * TABLE, aic=TABLE)
+    close(read(tmp_path / "t.npz", variable="bic", metric="bic").values, TABLE, 0)
+    np.save(tmp_path / "t.npy", np.asfortranarray(TABLE, ">f8"))
+    close(read(tmp_path / "t.npy").values, TABLE, 0)
+    records = long().to_records(index=False).astype("U8,U8,f8")
+    records.dtype.names = ("subject", "model", "lme")
+    np.save(tmp_path / "t.npy", records)
+    assert_is_study(read(tmp_path / "t.npy"))
+
+
+@pytest.mark.parametrize("name", ["t.npy", "t.npz", "t.pkl", "pickle.npy"])
+def test_nothing_is_unpickled(tmp_path, name):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "sprung").touch, ()
+
+    np.save(tmp_path / "t.npy", np.array([[Trap()]]))
+    np.savez(tmp_path / "t.npz", np.array([[Trap()]]))
+    for pickled in ("t.pkl", "pickle.npy"):
+        (tmp_path / pickled).write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(InputError, match="never loaded|not an NPY file"):
+        read(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_sheet_as_people_lay_it_out(tmp_path):
+    book = openpyxl.Workbook()
+    book.create_sheet("Fits").append(["Model fits, pilot"])
+    rows = [[], ["Subject", *MODELS], *wide().to_numpy().tolist(), [], ["Mean", "=AVERAGE(C4:C7)"]]
+    rows[2][1] = f" {rows[2][1]}".replace("-", "\u2212")
+    for row in rows:
+        book["Fits"].append([None, *row])
+    book.save(tmp_path / "t.xlsx")
+    assert_is_study(read(tmp_path / "t.xlsx"))
+    book.active.append(["Notes"])
+    book.save(tmp_path / "t.xlsx")
+    assert_is_study(read(tmp_path / "t.xlsx", sheet="fits"))
+    with pytest.raises(InputError, match="several sheets, 'Sheet', 'Fits'.*--sheet"):
+        read(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "mat", "npy", "npz", "xls"])
+@pytest.mark.parametrize("content", ["", "a,b\n1,2\n" * 30, None])
+def test_a_broken_or_absent_file_is_named(tmp_path, saved, suffix, content):
+    path = tmp_path / f"t.{suffix}" if content is None else saved(content, f"t.{suffix}")
+    with pytest.raises(InputError, match=f"t.{suffix}: (the file is damaged|No such|this format)"):
+        read(path)
+
+
+def test_a_declared_size_past_the_limit_is_refused_unread(tmp_path):
+    shape = (10**6, 10**5)
+    with (tmp_path / "t.npy").open("wb") as file:
+        header = {"descr": "<f8", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    with zipfile.ZipFile(tmp_path / "t.npz", "w") as archive:
+        archive.write(tmp_path / "t.npy", "t.npy")
+    with h5py.File(tmp_path / "t.mat", "w") as file:
+        file.create_dataset("F", shape, float, chunks=(10, 10))
+    with (tmp_path / "t.csv").open("wb") as file:
+        file.truncate(limits.MAX_BYTES + 1)
+    for suffix in ("npy", "npz", "mat", "csv"):
+        with pytest.raises(InputError, match="too large: the limit is"):
+            read(tmp_path / f"t.{suffix}")
+
+
+def test_the_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 20_000)
+    zeros = np.zeros((2000, 3))
+    np.savez_compressed(tmp_path / "t.npz", zeros)
+    MAT_WRITERS["5"](tmp_path / "t.mat", {"s": {"F": zeros}})
+    pd.DataFrame(zeros[:300]).to_excel(tmp_path / "t.xlsx")
+    for path in tmp_path.iterdir():
+        assert path.stat().st_size < limits.MAX_BYTES
+        with pytest.raises(InputError, match="unpacked file is too large"):
+            read(path)
+
+
+def test_a_text_file_loads_no_other_reader(saved):
+    code = (
+        f"import rfxbms, sys; rfxbms.read_evidence({str(saved(wide().to_csv()))!r}, metric='bic')"
+    )
+    loaded = python(code + "; print(*sys.modules)").split()
+    assert not {"h5py", "openpyxl", "scipy", "arviz", "xarray", "jax"} & set(loaded)
+
+
+# Eighths stay exact in every format, and an odd number of them is never taken for an ID.
+EIGHTHS = st.integers(-40_000, 40_000).map(lambda n: (2 * n + 1) / 8)
+TABLES = arrays.arrays(float, st.tuples(st.integers(1, 6), st.integers(2, 4)), elements=EIGHTHS)
+
+
+@given(TABLES, st.sampled_from(["npy", "5", "7.3"]), st.booleans())
+def test_a_matrix_survives_every_binary_format(tmp_path_factory, values, kind, transpose):
+    path = tmp_path_factory.getbasetemp() / ("t.npy" if kind == "npy" else "t.mat")
+    stored = values.T if transpose else values
+    np.save(path, stored) if kind == "npy" else MAT_WRITERS[kind](path, {"F": stored})
+    close(read(path, transpose=transpose).values, values, 0)
+
+
+@given(
+    TABLES,
+    st.sampled_from(["wide", "long", "transposed"]),
+    st.sampled_from([",.", ";,", "\t.", " .", "xlsx"]),
+    st.randoms(),
+)
+def test_a_table_survives_every_layout(tmp_path_factory, values, layout, dialect, random):
+    subjects = pd.Index([f"{7 * i + 3:03}" for i in range(len(values))], name="subject")
+    table = pd.DataFrame(values, subjects, pd.Index(list("wxyz")[: values.shape[1]], name="model"))
+    frame = {"wide": table, "long": table.stack().rename("lme"), "transposed": table.T}[layout]
+    frame = frame.reset_index().iloc[random.sample(range(len(frame)), len(frame))]
+    path = tmp_path_factory.getbasetemp() / ("t.xlsx" if dialect == "xlsx" else "t.txt")
+    if dialect == "xlsx":
+        frame.to_excel(path, index=False)
+    else:
+        frame.to_csv(path, index=False, sep=dialect[0], decimal=dialect[1])
+    result = read(path, transpose=layout == "transposed").to_frame()
+    assert result.shape == values.shape
+    close(result.loc[table.index, table.columns], values, 0)
