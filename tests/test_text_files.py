@@ -191,3 +191,26 @@ def test_positions_are_not_taken_for_names(saved):
 
 def test_a_stated_id_column_stays_text(saved):
     assert read(saved(CLEAN.replace("subject", "who")), subject="who").subjects[0] == "007"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: 'Fits, 5" screen\n\n' + text,
+        lambda text: "Fits\n\n,,\n" + text,
+        lambda text: text.replace("\ns250", "\n,,\n\ns250") + "\x1a",
+        lambda text: text.replace("\ns250", "\n# s0,-1.5,-2.5\ns250"),
+        lambda text: text.replace("\ns250", "\n# s0,-1.5,-2.5\ns250").replace(",", " "),
+        lambda text: text.replace(",", ";").replace(".", ","),
+        lambda text: text.replace("s250,-", "s250,\u2212") + "Total,-1.5,-2.5\n",
+    ],
+)
+def test_what_lies_far_down_a_file_is_read_like_the_top(saved, change):
+    values = noise(300, 2).round(5)
+    frame = pd.DataFrame(values, [f"s{i}" for i in range(300)], ["a", "b"])
+    evidence = read(saved(change(frame.to_csv())))
+    assert evidence.subjects == tuple(frame.index)
+    close(evidence.values, values, 1e-12)

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from rfxbms.errors import InputError, listing, quoted
 from rfxbms.evidence import cells
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.table import labels
 
 _PERSON = "sub|subj|subjects?|sbj|participants?|patients?|person|ppt?|vp|animal"
@@ -96,16 +97,36 @@ class Column:
         """Whether there are cells with values, and none of them is a number."""
         if self.is_numeric:
             return False
-        texts = [text for text in set(map(str, self.series.dropna())) if not cells.is_missing(text)]
-        return bool(texts) and not any(cells.is_number(t) or _FRACTION.search(t) for t in texts)
+        texts = self.coded.names
+        if all(map(cells.is_missing, texts)) or self._fractions():
+            return False
+        return not any(cells.is_number(t) for t in texts if t[:1] in "iI" or not t[0].isalpha())
 
-    @property
+    @functools.cached_property
     def has_fractions(self) -> bool:
         """Whether some value is not a whole number, as a model's are and a label's are not."""
         if self.is_numeric:
             return bool((self.series % 1 > 0).any())
-        marked = (text for text in map(str, self.series.unique()) if "." in text or "," in text)
+        marked = self._fractions()
         return any(cells.to_number(text.replace(",", "."), ".")[0] % 1 > 0 for text in marked)
+
+    def _fractions(self) -> list[str]:
+        return [t for t in self.coded.names if ("." in t or "," in t) and _FRACTION.search(t)]
+
+    @functools.cached_property
+    def coded(self) -> Coded:
+        """The cells as text. A missing one is empty."""
+        is_mixed = self.series.dtype == object  # Its cells may be lists, which have no hash.
+        codes, distinct = pd.factorize(
+            self.series.map(_hashable) if is_mixed else self.series, use_na_sentinel=False
+        )
+        texts = Coded.of(labels(distinct.astype(object).where(distinct.notna(), "").tolist()))
+        return Coded(texts.codes[codes], texts.names)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether two rows have the same label."""
+        return len(self.coded.names) < len(self.series)
 
     @property
     def holds_subjects(self) -> bool:
@@ -122,11 +143,15 @@ class Column:
     @property
     def is_row_count(self) -> bool:
         """Whether the column is a saved index that only numbers the rows."""
-        texts = self.labels() if names_rows(self.name) else ()
-        return any(texts == tuple(map(str, range(n, n + len(self.series)))) for n in (0, 1))
+        if not names_rows(self.name) or self.repeats:
+            return False
+        size = len(self.series)
+        return any(self.coded.names == list(map(str, range(n, n + size))) for n in (0, 1))
 
     def rows(self, which: np.ndarray) -> "Column":
-        """The column with only some of its rows."""
+        """The column with only the rows at these rising positions."""
+        if len(which) == len(self.series):
+            return self
         return dataclasses.replace(self, series=self.series.iloc[which])
 
     def describe(self) -> str:
@@ -136,8 +161,12 @@ class Column:
         return f"column {self.name!r}" if self.name else "the unnamed index column"
 
     def labels(self) -> tuple[str, ...]:
-        """The cells as text. A missing one is empty."""
-        return labels(self.series.astype(object).where(self.series.notna(), "").tolist())
+        """Each row's label."""
+        return tuple(np.array(self.coded.names, object)[self.coded.codes])
+
+
+def _hashable(cell: object) -> object:
+    return cell if isinstance(cell, Hashable) else str(cell)
 
 
 def has_header(frame: pd.DataFrame) -> bool:
@@ -228,9 +257,15 @@ def counts_rows(values: np.ndarray) -> bool:
     return len(values) > 1 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
 
 
+def _is_whole(values: np.ndarray) -> np.ndarray:
+    return np.asarray(((values == np.round(values)) | np.isnan(values)).all(axis=0))
+
+
 def could_identify(values: np.ndarray, is_stored_whole: np.ndarray) -> np.ndarray:
     """Which columns of a table look like IDs, ages or group codes beside the others."""
-    is_whole = ((values == np.round(values)) | np.isnan(values)).all(axis=0)
+    if not _is_whole(values[:_FEWEST_ROWS_TO_JUDGE]).any():
+        return np.zeros(values.shape[1], bool)
+    is_whole = _is_whole(values)
     is_count = is_whole & ~(values < 0).any(axis=0) & (values > 0).any(axis=0)
     is_long = len(values) >= _FEWEST_ROWS_TO_JUDGE
     suspects = np.zeros(values.shape[1], bool)

@@ -26,15 +26,15 @@ def is_long(
     found = model_columns([column for column in columns if column not in subjects])
     if not found:
         return False
-    if subjects and subjects[0].series.duplicated().any():
+    if subjects and subjects[0].repeats:
         return True
     names = {naming.plain_name(column.name) for column in columns}
-    return not set(map(naming.plain_name, models or filter(None, found[0].labels()))) <= names
+    return not set(map(naming.plain_name, models or filter(None, found[0].coded.names))) <= names
 
 
 def refuse_transposed(frame: pd.DataFrame, columns: list[Column]) -> None:
     """Refuse a table whose labels say that each row is a model."""
-    has_model_rows = any(column.series.is_unique for column in model_columns(columns))
+    has_model_rows = any(not column.repeats for column in model_columns(columns))
     has_subject_columns = naming.names_subjects(str(frame.columns.name))
     if (has_model_rows or has_subject_columns) and not subject_columns(columns):
         raise InputError(
@@ -53,7 +53,7 @@ def refuse_long(columns: list[Column], subject: str | None = None) -> None:
         column
         for column in columns
         if (column.series.dtype.kind in "iu" or column.is_text)
-        and 1 < len(set(column.labels())) <= len(column.series) / 2
+        and 1 < len(column.coded.names) <= len(column.series) / 2
     ]
     if len(factors) > 1 and any(column.is_text for column in factors):
         keys = set(zip(*(column.labels() for column in factors), strict=True))

@@ -1,14 +1,15 @@
 """From a table with a row for each subject and model."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence import columns as naming
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.columns import Column, NumberFormat, find_column, find_name
 from rfxbms.evidence.runs import repeated_rows
 from rfxbms.evidence.summaries import labelled_summaries
@@ -18,27 +19,12 @@ from rfxbms.evidence.table import Evidence, counted
 _MOST_CELLS_PER_VALUE = 100
 
 
-class Coded(NamedTuple):
-    """Labels, as positions in a list of the distinct ones in order of first appearance."""
-
-    codes: np.ndarray
-    names: list[str]
-
-    @classmethod
-    def of(cls, labels: Sequence[str] | np.ndarray) -> "Coded":
-        """Code some labels."""
-        codes, names = pd.factorize(np.asarray(labels, object))
-        return cls(codes, list(names))
-
-    def without_case(self) -> "Coded":
-        """Labels that differ only in letter case as one, spelled as it first was."""
-        folded = Coded.of([name.casefold() for name in self.names])
-        _, firsts = np.unique(folded.codes, return_index=True)
-        return Coded(folded.codes[self.codes], [self.names[k] for k in firsts])
-
-
 def _cells(subjects: Coded, models: Coded) -> np.ndarray:
     return subjects.codes * len(models.names) + models.codes
+
+
+def _describe_row(subjects: Coded, models: Coded, row: int) -> str:
+    return f"subject {subjects.at(row)!r}, model {models.at(row)!r}"
 
 
 def _rows_of_runs(subjects: Coded, models: Coded) -> tuple[np.ndarray, np.ndarray]:
@@ -58,6 +44,10 @@ def _rows_of_runs(subjects: Coded, models: Coded) -> tuple[np.ndarray, np.ndarra
     return starts[subjects.codes] + runs, np.repeat(np.arange(shape[0]), num_runs)
 
 
+def _has_same_cells(before: np.ndarray, after: np.ndarray) -> bool:
+    return np.array_equal(before, after) or len(pd.unique(before)) == len(pd.unique(after))
+
+
 def pivot(
     subjects: Coded, models: Coded, values: np.ndarray, others: Sequence[Column], sum_runs: bool
 ) -> Evidence:
@@ -65,40 +55,40 @@ def pivot(
 
     With `sum_runs`, a subject gets a row for each run, which the caller adds up.
     """
-    num_cells = len(pd.unique(_cells(subjects, models)))
     # "RL" and "rl" are one model, unless a subject has both; and likewise for subjects.
-    if len(pd.unique(_cells(subjects, models.without_case()))) == num_cells:
-        models = models.without_case()
-    if len(pd.unique(_cells(subjects.without_case(), models))) == num_cells:
-        subjects = subjects.without_case()
-    if len(subjects.names) * len(models.names) > _MOST_CELLS_PER_VALUE * num_cells:
+    cells = _cells(subjects, models)
+    if _has_same_cells(cells, _cells(subjects, folded := models.without_case())):
+        models = folded
+    if _has_same_cells(cells, _cells(folded := subjects.without_case(), models)):
+        subjects = folded
+    if len(subjects.names) * len(models.names) > _MOST_CELLS_PER_VALUE * len(values):
         raise InputError(
             f"{len(subjects.names):,} subjects and {len(models.names):,} models have only "
-            f"{num_cells:,} values; check which column names the subjects and which the models"
+            f"{len(values):,} values; check which column names the subjects and which the models"
         )
+    cells = _cells(subjects, models)
     rows, owners = subjects.codes, np.arange(len(subjects.names))
-    if num_cells < len(values):
+    if (is_repeated := np.bincount(cells) > 1).any():
         if not sum_runs:
-            cells = _cells(subjects, models)
-            i, k = divmod(cells[pd.Series(cells).duplicated().argmax()], len(models.names))
-            what = f"subject {subjects.names[i]!r}, model {models.names[k]!r}"
-            raise repeated_rows(what, cells, others)
+            row = int(is_repeated[cells].argmax())
+            raise repeated_rows(_describe_row(subjects, models, row), cells, others)
         rows, owners = _rows_of_runs(subjects, models)
     table = np.full((len(owners), len(models.names)), np.nan)
     table[rows, models.codes] = values
-    return Evidence(table, tuple(subjects.names[i] for i in owners), tuple(models.names))
+    return Evidence(table, tuple(np.array(subjects.names, object)[owners]), tuple(models.names))
 
 
-def is_chosen(names: Sequence[str], models: Sequence[str]) -> np.ndarray:
-    """Which of the names are among the models that the user asked for."""
-    coded = Coded.of(names)
-    return np.isin(coded.codes, [find_name(name, coded.names, "model") for name in models])
+def is_chosen(found: Coded, models: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Which rows are of the models that the user asked for, and a note of the other models."""
+    wanted = [find_name(name, found.names, "model") for name in models]
+    others = [f"model {name!r}" for k, name in enumerate(found.names) if k not in wanted]
+    return np.isin(found.codes, wanted), others
 
 
 def choose_models(table: Evidence, models: Sequence[str]) -> Evidence:
     """The table with only these models, in this order."""
     order = [find_name(name, table.models, "model") for name in models]
-    left_out = [f"model {name!r}" for k, name in enumerate(table.models) if k not in order]
+    _, left_out = is_chosen(Coded.of(table.models), models)
     return dataclasses.replace(
         table,
         values=table.values[:, order],
@@ -138,17 +128,21 @@ def _column(role: str, stated: str | None, found: list[Column], among: list[Colu
     return found[0] if stated is None else find_column(stated, among)
 
 
-def _data_rows(subjects: np.ndarray, models: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def _data_rows(subjects: Coded, models: Coded) -> tuple[np.ndarray, list[str]]:
     """Which rows hold data, and a note of those that sum them up."""
-    is_summary = labelled_summaries(subjects.tolist())
-    notes = [f"row {label!r}" for label in dict.fromkeys(subjects[is_summary])]
-    if len(subjects) and subjects[-1] == "" and labelled_summaries([models[-1] or "sum"])[0]:
-        is_summary[-1] = True
+    is_summary = labelled_summaries(subjects.names)
+    notes = [f"row {label!r}" for label in itertools.compress(subjects.names, is_summary)]
+    is_data = ~is_summary[subjects.codes]
+    if len(is_data) and not subjects.at(-1) and labelled_summaries([models.at(-1) or "sum"])[0]:
+        is_data[-1] = False
         notes.append("the last row, which names no subject")
-    for noun, labels in (("subject", subjects), ("model", models)):
-        for row in np.flatnonzero((labels == "") & ~is_summary)[:1]:
-            raise InputError(f"row {row + 1} below the header names no {noun}")
-    return ~is_summary, notes
+    for noun, found in (("subject", subjects), ("model", models)):
+        if (
+            "" in found.names
+            and (is_blank := is_data & (found.codes == found.names.index(""))).any()
+        ):
+            raise InputError(f"row {is_blank.argmax() + 1} below the header names no {noun}")
+    return is_data, notes
 
 
 def from_long(
@@ -172,19 +166,14 @@ def from_long(
     what = _column("value", value, [named] if named else [], rest if value else numeric)
     rest.remove(what)
 
-    subjects, names = np.array(who.labels(), object), np.array(which.labels(), object)
-    is_kept, left_out = _data_rows(subjects, names)
-    rows = np.flatnonzero(is_kept)
+    is_data, left_out = _data_rows(who.coded, which.coded)
+    rows = np.flatnonzero(is_data)
     if models is not None:
-        is_wanted = is_chosen(names[rows].tolist(), models)
-        left_out += [f"model {name!r}" for name in dict.fromkeys(names[rows[~is_wanted]])]
-        rows = rows[is_wanted]
-    subjects, names = subjects[rows], names[rows]
-    values = numbers.read(
-        [what.rows(rows)], lambda i, _: f"subject {subjects[i]!r}, model {names[i]!r}"
-    )
-    others = [column.rows(rows) for column in rest]
-    table = pivot(Coded.of(subjects), Coded.of(names), values[:, 0], others, sum_runs)
+        is_wanted, unwanted = is_chosen(which.rows(rows).coded, models)
+        rows, left_out = rows[is_wanted], left_out + unwanted
+    subjects, names = who.rows(rows).coded, which.rows(rows).coded
+    values = numbers.read([what.rows(rows)], lambda row, _: _describe_row(subjects, names, row))
+    table = pivot(subjects, names, values[:, 0], [column.rows(rows) for column in rest], sum_runs)
     left_out += [column.describe() for column in rest if not column.is_index]
     table = dataclasses.replace(table, left_out=tuple(left_out))
     return table if models is None else choose_models(table, models)

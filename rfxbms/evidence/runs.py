@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from rfxbms.errors import InputError, quoted
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.columns import Column, names_rows
 from rfxbms.evidence.table import Evidence
 
@@ -19,7 +20,7 @@ def _telling_columns(keys: np.ndarray, others: Sequence[Column]) -> list[str]:
     ranked = []
     for column in others:
         if not (names_rows(column.name) or column.has_fractions):
-            codes, levels = pd.factorize(np.array(column.labels(), object))
+            codes, levels = column.coded
             if (num_told := len(pd.unique(keys * len(levels) + codes))) > num_keys:
                 ranked.append((num_told < len(keys), len(levels), column.name))
     ranked.sort(key=lambda rank: rank[:2])
@@ -39,7 +40,7 @@ def repeated_rows(what: str, keys: np.ndarray, others: Sequence[Column]) -> Inpu
 
 def add_runs(table: Evidence) -> Evidence:
     """Add up each subject's rows of log evidences. With a missing run, the sum is missing."""
-    rows, subjects = pd.factorize(np.array(table.subjects, object))
+    rows, subjects = Coded.of(table.subjects)
     sums = np.zeros((len(subjects), len(table.models)))
     with np.errstate(invalid="ignore", over="ignore"):
         np.add.at(sums, rows, table.values)

@@ -7,11 +7,8 @@ import numpy as np
 
 from rfxbms.evidence.columns import Column, plain_name
 
-_SUMMARY = re.compile(
-    r"[\W_]*(grand|group|column|overall)?[\W_]*"
-    r"(sums?|totals?|means?|averages?|avg|medians?|std|st\W*dev)[\W_]*",
-    re.IGNORECASE,
-)
+_WORDS = ("sum", "total", "mean", "average", "avg", "median", "std", "stdev")
+_SUMMARY = re.compile(f"(grand|group|column|overall)?({'|'.join(_WORDS)})s?")
 
 # These are also people's initials.
 _SPREAD = re.compile("sd|sem?")
@@ -22,11 +19,12 @@ _COINCIDENCE = 1e-4
 
 def labelled_summaries(subjects: Sequence[str]) -> np.ndarray:
     """Which rows are labelled as summaries. "SD" is one only where it follows another."""
-    is_summary = np.fromiter(map(bool, map(_SUMMARY.fullmatch, subjects)), bool, len(subjects))
-    if is_summary.any():
-        for row in range(is_summary.argmax() + 1, len(subjects)):
-            if is_summary[row - 1] and _SPREAD.fullmatch(plain_name(subjects[row])):
-                is_summary[row] = True
+    is_summary = np.zeros(len(subjects), bool)
+    text = "".join(subjects).casefold()
+    if any(word in text for word in (*_WORDS, "dev")):
+        for row, name in enumerate(map(plain_name, subjects)):
+            follows = row > 0 and is_summary[row - 1] and _SPREAD.fullmatch(name)
+            is_summary[row] = bool(follows or _SUMMARY.fullmatch(name))
     return is_summary
 
 
@@ -34,9 +32,11 @@ def summary_columns(columns: list[Column], values: np.ndarray) -> np.ndarray:
     """Which columns are named like a summary of the others and hold one. "mean" can be a model."""
     names = [plain_name(column.name) for column in columns]
     is_named = np.array([bool(_SUMMARY.fullmatch(n) or _SPREAD.fullmatch(n)) for n in names])
+    if not is_named.any():
+        return is_named
     complete = values[np.isfinite(values).all(axis=1)]
     others = complete[:, ~is_named]
-    if not is_named.any() or others.shape[1] < 2 or not len(others):
+    if others.shape[1] < 2 or not len(others):
         return np.zeros_like(is_named)
     spread = others.std(axis=1, ddof=1)
     summaries = [others.sum(1), others.mean(1), np.median(others, 1), spread, others.std(axis=1)]
@@ -47,17 +47,18 @@ def summary_columns(columns: list[Column], values: np.ndarray) -> np.ndarray:
 
 def _sums_up(row: np.ndarray, above: np.ndarray) -> bool:
     """Whether a row is the sum or the mean of those above it, as far as its decimals show."""
-    if len(above) < 2 or not (np.isfinite(row).all() and np.isfinite(above).all()):
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = above.sum(axis=0)
+    if len(above) < 2 or not np.isfinite([row, sums]).all():
         return False
     decimals = next((d for d in range(6) if (np.round(row, d) == row).all()), 6)
     rounding = 0.51 * 10.0**-decimals + 1e-12 * np.abs(row)
-    spread = above.std(axis=0)
     for total, tolerance, scale in (
-        (above.mean(axis=0), 2 * rounding, spread),
-        (above.sum(axis=0), rounding * (1 + np.sqrt(len(above))), np.abs(above[1:].sum(axis=0))),
+        (sums / len(above), 2 * rounding, lambda: above.std(axis=0)),
+        (sums, rounding * (1 + np.sqrt(len(above))), lambda: np.abs(sums - above[0])),
     ):
-        chance = np.prod(tolerance / np.maximum(scale, tolerance))
-        if (np.abs(row - total) <= tolerance).all() and chance < _COINCIDENCE:
+        is_equal = (np.abs(row - total) <= tolerance).all()
+        if is_equal and np.prod(tolerance / np.maximum(scale(), tolerance)) < _COINCIDENCE:
             return True
     return False
 

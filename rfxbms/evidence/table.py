@@ -1,5 +1,6 @@
 """The labelled table that every analysis starts from."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,9 @@ def numbered_models(count: int) -> tuple[str, ...]:
 
 def labels(items: Iterable[Any]) -> tuple[str, ...]:
     """Labels as text. A whole number reads the same whether it was stored as 7 or as 7.0."""
+    items = tuple(items)
+    with contextlib.suppress(TypeError):
+        return tuple(map(str.strip, items))
     return tuple(
         str(int(item)) if isinstance(item, float) and item.is_integer() else str(item).strip()
         for item in items

@@ -10,6 +10,7 @@ import pandas as pd
 from rfxbms.errors import InputError
 from rfxbms.evidence import columns as naming
 from rfxbms.evidence import summaries
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.columns import Column, NumberFormat, columns_of, find_column
 from rfxbms.evidence.runs import repeated_rows
 from rfxbms.evidence.table import Evidence, labels
@@ -71,7 +72,7 @@ def _read_rows(
     footers = [f"row {label!r}" for label in itertools.compress(subjects, is_summary)]
     rows = np.flatnonzero(~is_summary)
     values = numbers.read(
-        [column.rows(rows) for column in columns] if footers else columns,
+        [column.rows(rows) for column in columns],
         lambda i, k: f"subject {subjects[rows[i]] or str(i + 1)!r}, model {columns[k].name!r}",
     )
     last = [subjects[row] for row in rows[-2:]]
@@ -116,7 +117,7 @@ def _label_rows(
         return subjects, not identifier.is_row_count
     if may_repeat or naming.names_rows(identifier.name):
         return subjects, False
-    keys, distinct = pd.factorize(np.array(subjects, object))
+    keys, distinct = Coded.of(subjects)
     raise repeated_rows(f"subject {distinct[np.bincount(keys).argmax()]!r}", keys, others)
 
 
@@ -144,7 +145,8 @@ def from_wide(
 
     if models is None and len(values):
         is_summary = summaries.summary_columns(kept, values)
-        kept, values = list(itertools.compress(kept, ~is_summary)), values[:, ~is_summary]
+        if is_summary.any():
+            kept, values = list(itertools.compress(kept, ~is_summary)), values[:, ~is_summary]
         is_unlabelled = not identifier or identifier.is_index
         if not has_header and is_unlabelled and _starts_with_row_count(kept, values, is_file):
             identifier, kept, values = kept[0], kept[1:], values[:, 1:]

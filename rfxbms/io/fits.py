@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rfxbms.errors import ConvergenceWarning, InputError, listing, quoted
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.columns import find_name, names_subjects
-from rfxbms.evidence.long import Coded
 from rfxbms.evidence.table import labels
 from rfxbms.io.arviz import relative_efficiency, smoothed_weights
 from rfxbms.io.request import Request

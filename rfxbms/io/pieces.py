@@ -12,6 +12,7 @@ import pandas as pd
 
 from rfxbms.errors import InputError, listing, quoted
 from rfxbms.evidence import long
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.columns import Column, has_header
 from rfxbms.evidence.table import Evidence, counted, labels
 from rfxbms.evidence.wide import from_wide
@@ -93,13 +94,13 @@ def _chosen(pieces: list[Piece], request: Request) -> tuple[list[Piece], Request
     where = {k: v for k, v in request.where.items() if all(k in p.fields for p in pieces)}
     total = len(pieces)
     for name, wanted in where.items():
-        found = [piece.fields[name] for piece in pieces]
+        found = Coded.of([piece.fields[name] for piece in pieces])
         pieces = list(itertools.compress(pieces, matches(f"{{{name}}}", found, wanted)))
     left_out = [*describe_rest(total - len(pieces), "file", where)]
     if request.models is not None:
-        names = [piece.fields["model"] for piece in pieces]
-        is_wanted = long.is_chosen(names, request.models)
-        left_out += [f"model {name!r}" for name in itertools.compress(names, ~is_wanted)]
+        names = Coded.of([piece.fields["model"] for piece in pieces])
+        is_wanted, unwanted = long.is_chosen(names, request.models)
+        left_out += unwanted
         pieces = list(itertools.compress(pieces, is_wanted))
     rest = {name: wanted for name, wanted in request.where.items() if name not in where}
     return pieces, dataclasses.replace(request, where=rest), left_out
@@ -176,8 +177,8 @@ def _joined(pieces: list[Piece], tables: list[Evidence], sum_runs: bool) -> Evid
         known["file"] = [str(piece) for piece in pieces]
     known = known.iloc[np.repeat(np.arange(len(pieces)), sizes)]
     table = long.pivot(
-        long.Coded.of(subjects),
-        long.Coded.of(known["model"].to_numpy(object)),
+        Coded.of(subjects),
+        Coded.of(known["model"].to_numpy(object)),
         np.concatenate([table.values[:, 0] for table in tables]),
         [Column(name, known[name]) for name in known.columns],
         sum_runs,

@@ -9,6 +9,7 @@ import pandas as pd
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence import cells
 from rfxbms.evidence import columns as naming
+from rfxbms.evidence.coded import Coded
 from rfxbms.evidence.columns import Column, NumberFormat, columns_of, find_column
 from rfxbms.evidence.table import counted, labels
 from rfxbms.io.header import Row
@@ -32,8 +33,7 @@ class Sheet(NamedTuple):
 def without_blank_columns(frame: pd.DataFrame, names: Row | None) -> pd.DataFrame:
     """Name the columns, and drop those that have neither a name nor a value."""
     padded = [*(names or []), *[""] * frame.shape[1]][: frame.shape[1]]
-    is_filled = frame.notna().any().to_numpy()
-    kept = [k for k, name in enumerate(padded) if name or is_filled[k]]
+    kept = [k for k, name in enumerate(padded) if name or frame.iloc[:, k].notna().any()]
     frame = frame.iloc[:, kept]
     frame.columns = (
         pd.RangeIndex(len(kept)) if names is None else pd.Index([padded[k] for k in kept])
@@ -45,8 +45,9 @@ def refuse_gaps(frame: pd.DataFrame, line_numbers: Sequence[int]) -> None:
     """In a single column, to pass over a missing value would give later ones to other subjects."""
     steps = np.diff(line_numbers) if frame.shape[1] == 1 else np.empty(0)
     if len(set(steps)) > 1:
+        line = line_numbers[int(steps.argmax())]
         raise InputError(
-            f"the blank line after line {line_numbers[steps.argmax()]} could be a missing value; "
+            f"the blank line after line {line} could be a missing value; "
             "write NA there, or delete it"
         )
 
@@ -78,9 +79,9 @@ def transposed(sheet: Sheet) -> Sheet:
     return sheet._replace(frame=frame, left_out=(*sheet.left_out, *left_out), is_file=True)
 
 
-def matches(name: str, found: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+def matches(name: str, found: Coded, wanted: Sequence[str]) -> np.ndarray:
     """Which labels are wanted: as written, or else without letter case or as the same number."""
-    distinct = list(dict.fromkeys(found))
+    distinct = found.names
     kept = set()
     for text in wanted:
         number = cells.to_number(text, ".")[0]
@@ -92,7 +93,7 @@ def matches(name: str, found: Sequence[str], wanted: Sequence[str]) -> np.ndarra
         if not similar:
             raise InputError(f"{name} is never {text!r}, only {quoted(distinct)}")
         kept.update(similar)
-    return np.array([label in kept for label in found], bool)
+    return np.array([label in kept for label in distinct], bool)[found.codes]
 
 
 def describe_rest(count: int, noun: str, where: dict[str, Sequence[str]]) -> tuple[str, ...]:
@@ -108,7 +109,7 @@ def filtered(sheet: Sheet, request: Request) -> Sheet:
     spent = []
     for name, wanted in request.where.items():
         column = find_column(name, columns)
-        is_kept &= matches(column.describe(), column.labels(), wanted)
+        is_kept &= matches(column.describe(), column.coded, wanted)
         if not (column.is_index or request.is_label(column.name)):
             spent.append(column)
     if not is_kept.any():

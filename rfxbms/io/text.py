@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from rfxbms.io.sheet import Sheet, refuse_gaps, without_blank_columns
 
 _LONGEST_LINE = 1_000_000
 _SPACES = " "
-_BLANK = ' \t,;|"\u00a0\x1a'
+_BLANK = ' \t,;|"\u00a0\x1a\n'
 _COMMA_BETWEEN_DIGITS = re.compile(r"[^.]*\d,\d[^.]*")
 _TWO_NUMBERS = re.compile(r"\d\s+[-+\u2212]?\d+$")
 _COMMENTED_ROW = re.compile(r"[#%](?=[ -]).*(?<![\w.])\d+[.,]\d")
@@ -68,31 +69,36 @@ def _delimiter(lines: list[str], decimal: str | None, num_axes: int) -> str:
     return max(",\t;", key="".join(later).count)
 
 
-def read_lines(path: Path, encoding: str | None) -> tuple[dict[int, str], tuple[str, ...]]:
+def read_lines(
+    path: Path, encoding: str | None, most: int | None = None
+) -> tuple[dict[int, str], tuple[str, ...]]:
     """The lines that are not blank, by number, and a note of the rows that were commented out."""
     check_bytes(path.stat().st_size)
-    encoding = encoding or "utf-8-sig"
+    lines: dict[int, str] = {}
+    num_comments = 0
     try:
-        content = path.read_text(encoding)
+        with path.open(encoding=encoding or "utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+                if len(line) == _LONGEST_LINE:
+                    raise InputError(f"a line is too long: the limit is {len(line):,} characters")
+                check_cells(number)
+                if _COMMENTED_ROW.match(line):
+                    num_comments += 1
+                elif line.strip(_BLANK):
+                    # NumPy's savetxt starts its header with a comment sign.
+                    lines[number] = line.removeprefix("# ").removesuffix("\n")
+                    if len(lines) == most:
+                        break
     except UnicodeError as error:
         raise InputError(
-            f"the file is not {encoding.removesuffix('-sig')} text; save it as CSV UTF-8, or state "
+            f"the file is not {encoding or 'utf-8'} text; save it as CSV UTF-8, or state "
             "its encoding (--encoding): utf-16 for Excel's Unicode text, cp1252 for its plain CSV"
         ) from error
     except LookupError as error:
         raise InputError(f"{encoding!r} is not a text encoding") from error
-    check_cells(sum(map(content.count, "\n\t;,")))
-    lines = {n: line for n, line in enumerate(content.split("\n"), 1) if line.strip(_BLANK)}
-    if max(map(len, lines.values()), default=0) > _LONGEST_LINE:
-        raise InputError(f"a line is too long: the limit is {_LONGEST_LINE:,} characters")
-    total = len(lines)
-    lines = {n: line for n, line in lines.items() if not _COMMENTED_ROW.match(line)}
     if not lines:
         raise InputError("the file is empty")
-    # NumPy's savetxt starts its header with a comment sign.
-    for number in itertools.islice(lines, SAMPLE_SIZE):
-        lines[number] = lines[number].removeprefix("# ")
-    return lines, (counted(total - len(lines), "commented line"),) if total > len(lines) else ()
+    return lines, (counted(num_comments, "commented line"),) if num_comments else ()
 
 
 def _used_width(row: Row) -> int:
@@ -118,35 +124,72 @@ def _fit_names(names: Row, body: list[Row]) -> Row:
     return names
 
 
-def read_text(path: Path, request: Request, num_axes: int) -> Sheet:
-    """Read the table in a text file."""
-    numbered, comments = read_lines(path, request.encoding)
-    lines = list(numbered.values())
-    decimal = request.decimal
+def _number_format(body: list[Row], delimiter: str, decimal: str | None) -> NumberFormat:
+    """What the first rows show of the decimal mark. pandas is far quicker where it is told."""
+    marked = [cell for row in body for cell in row if "," in cell]
+    if decimal is None and delimiter != "," and "," in map(cells.decimal_marks, marked):
+        has_points = any("." in cell and cells.is_number(cell) for row in body for cell in row)
+        decimal = None if has_points else ","
+    return NumberFormat(decimal, "," if delimiter == ";" else None)
+
+
+def _parse(source: Path | io.BytesIO, **options: Any) -> pd.DataFrame:
+    with warnings.catch_warnings():
+        # Cells are read one by one where a column has both numbers and text.
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        return pd.read_csv(source, keep_default_na=False, skipinitialspace=True, **options)
+
+
+def _parse_in_place(path: Path, num_skipped: int, options: dict[str, Any]) -> pd.DataFrame | None:
+    """The rest of a long file, read several times faster, unless it has lines to leave out."""
     try:
-        delimiter = _delimiter(lines[:SAMPLE_SIZE], decimal, num_axes)
-        rows = split(lines[:SAMPLE_SIZE], delimiter)
-        top = find_top(rows)
-        body = rows[top.first_data_row :]
-        names = top.names and _fit_names(top.names, body)
-        width = max(map(len, [names or [], *body]))
-        check_cells(width * len(lines))
-        labels = [k for k, name in enumerate(names or []) if request.is_label(name)]
-        missing: Any = {k: [""] if k in labels else _MISSING for k in range(width)}
-        frame = pd.read_csv(
-            io.BytesIO("\n".join(lines[top.first_data_row :]).encode()),
-            sep=r"\s+" if delimiter == _SPACES else delimiter,
-            names=range(width),
-            dtype=dict.fromkeys(labels, str),
-            na_values=missing,
-            keep_default_na=False,
-            skipinitialspace=True,
-            decimal=decimal or ".",
-            low_memory=False,
-        )
+        frame = _parse(path, skiprows=num_skipped, compression=None, **options)
+    except (pd.errors.ParserError, UnicodeError):
+        return None
+    first, last = frame.iloc[:, 0], frame.iloc[:, -1]
+    starts = "" if first.dtype.kind in "iuf" else "".join(map(str, first.unique().tolist()))
+    has_blanks = frame[last.isna()].iloc[:, 1:].isna().all(axis=1).any()
+    return None if has_blanks or "#" in starts or "%" in starts else frame
+
+
+def _parse_lines(lines: list[str], options: dict[str, Any]) -> pd.DataFrame:
+    check_cells(len(options["names"]) * len(lines))
+    try:
+        return _parse(io.BytesIO("\n".join(lines).encode()), **options)
     except pd.errors.ParserError as error:
         raise InputError(f"the rows do not form a table: {str(error).strip()}") from error
-    numbers = NumberFormat(decimal, "," if delimiter == ";" else None)
+
+
+def read_text(path: Path, request: Request, num_axes: int) -> Sheet:
+    """Read the table in a text file. Its first lines show how it is laid out."""
+    can_reread = path.is_file()  # unlike a pipe
+    numbered, comments = read_lines(path, request.encoding, SAMPLE_SIZE if can_reread else None)
+    sample = list(numbered.values())[:SAMPLE_SIZE]
+    delimiter = _delimiter(sample, request.decimal, num_axes)
+    rows = split(sample, delimiter)
+    top = find_top(rows)
+    body = rows[top.first_data_row :]
+    names = top.names and _fit_names(top.names, body)
+    width = max(map(len, [names or [], *body]))
+    numbers = _number_format(body, delimiter, request.decimal)
+    labels = [k for k, name in enumerate(names or []) if request.is_label(name)]
+    options = {
+        "sep": r"\s+" if delimiter == _SPACES else delimiter,
+        "names": range(width),
+        "dtype": dict.fromkeys(labels, str),
+        "na_values": {k: [""] if k in labels else _MISSING for k in range(width)},
+        "decimal": numbers.stated or ".",
+    }
+    frame = None
+    if len(numbered) == SAMPLE_SIZE and can_reread:
+        check_cells(width * len(sample) * path.stat().st_size // sum(map(len, sample)))
+        has_open_quote = any(line.count('"') % 2 for line in sample)
+        if body and width > 1 and not (comments or has_open_quote or request.encoding):
+            frame = _parse_in_place(path, list(numbered)[top.first_data_row] - 1, options)
+        if frame is None:
+            numbered, comments = read_lines(path, request.encoding)
+    if frame is None:
+        frame = _parse_lines(list(numbered.values())[top.first_data_row :], options)
     frame = without_blank_columns(frame, names)
     refuse_gaps(frame, list(numbered)[top.first_data_row :])
     return Sheet(frame, numbers, top.left_out + comments)
