@@ -142,9 +142,10 @@ def test_a_sheet_as_people_lay_it_out(tmp_path):
     rows[2][1] = f" {rows[2][1]}".replace("-", "\u2212")
     for row in rows:
         book["Fits"].append([None, *row])
+    book.active.append(["Notes"])
     book.save(tmp_path / "t.xlsx")
     assert_is_study(read(tmp_path / "t.xlsx"))
-    book.active.append(["Notes"])
+    book.active.append(["s1", -1.5])
     book.save(tmp_path / "t.xlsx")
     assert_is_study(read(tmp_path / "t.xlsx", sheet="fits"))
     with pytest.raises(InputError, match="several sheets, 'Sheet', 'Fits'.*--sheet"):

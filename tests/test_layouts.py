@@ -32,7 +32,6 @@ def source(request, tmp_path):
     "frame",
     [
         long(),
-        long().set_index(["subject", "model"]),
         long().assign(alpha=0.3, n_trials=80, note="ok"),
         long().set_axis(["Participant ID", "ModelName", "score"], axis=1),
         long().assign(model=lambda f: f.model.where(f.index != 2, "RL")),
@@ -41,9 +40,11 @@ def source(request, tmp_path):
     ],
 )
 def test_a_long_table_is_found_by_its_names(source, frame):
-    if frame.index.nlevels > 1 and not isinstance(source(frame), pd.DataFrame):
-        frame = frame.reset_index()
     assert_is_study(read(source(frame)))
+
+
+def test_a_long_table_may_keep_its_labels_in_the_index():
+    assert_is_study(read(long().set_index(["subject", "model"])))
 
 
 def test_other_names_are_stated(source):
@@ -97,6 +98,20 @@ def test_runs_are_chosen_or_added_up(source):
     assert_is_study(read(source(runs), sum_runs=True), 3 * TABLE)
     with pytest.raises(InputError, match="subject 's1', and they differ in 'session'"):
         read(source(runs))
+
+
+def test_a_filter_passes_over_letter_case_but_for_single_letters():
+    frame = RUNS.assign(day=["Mon", "mon"] * 6 + ["Tue"] * 12, cue=["a"] * 12 + ["A"] * 12)
+    assert_is_study(read(frame, where={"day": "Mon"}))
+    assert_is_study(read(frame, where={"cue": "A"}), 2 * TABLE)
+
+
+def test_a_pivoted_frame_has_its_models_names():
+    assert fixed_effects(long().pivot(index="subject", columns="model")).names == tuple(
+        sorted(MODELS)
+    )
+    with pytest.raises(InputError, match="'lme/null'.* is a measure of fit"):
+        fixed_effects(long().assign(alpha=0.3).pivot(index="subject", columns="model"))
 
 
 def test_runs_of_weights_multiply():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
 
@@ -174,9 +175,19 @@ def has_header(frame: pd.DataFrame) -> bool:
     return frame.columns.dtype.kind not in "iu"
 
 
+def _flat_names(header: pd.Index) -> tuple[str, ...]:
+    """One name for each column of a header with levels. `pivot` adds one that says nothing."""
+    keys = [labels(key) for key in header]
+    full = [key for key in keys if all(key)]
+    varies = [len(set(level)) > 1 for level in zip(*full, strict=True)]
+    return tuple(
+        "/".join(itertools.compress(key, varies) if all(key) else filter(None, key)) for key in keys
+    )
+
+
 def columns_of(frame: pd.DataFrame, is_file: bool = False) -> list[Column]:
     """The levels of a frame's index, unless pandas made it up, and then its columns."""
-    names = labels(frame.columns)
+    names = _flat_names(frame.columns) if frame.columns.nlevels > 1 else labels(frame.columns)
     if is_file and not has_header(frame):
         names = tuple(f"column {k + 1}" for k in range(len(names)))
     index = frame.index

@@ -45,7 +45,8 @@ def refuse_transposed(frame: pd.DataFrame, columns: list[Column]) -> None:
 
 def refuse_long(columns: list[Column], subject: str | None = None) -> None:
     """Refuse a table that has no column named "model", but is long to judge by the others."""
-    if measures := [c.name for c in columns if naming.names_metric(c.name) and not c.is_text]:
+    named = [c for c in columns if naming.names_metric(c.name.partition("/")[0])]
+    if measures := [column.name for column in named if not column.is_text]:
         raise InputError(f"column {quoted(measures)} is a measure of fit, not a model; {_AS_LONG}")
     if subject is not None or any(not column.is_index for column in subject_columns(columns)):
         return  # Whether they repeat is checked with their labels.

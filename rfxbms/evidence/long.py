@@ -122,8 +122,9 @@ def named_value_column(columns: Sequence[Column], metric: str) -> Column | None:
 def _column(role: str, stated: str | None, found: list[Column], among: list[Column]) -> Column:
     if stated is None and not found:
         raise InputError(
-            f"the table has a row for each subject and model; name its {role} column with "
-            f"{role}= (--{role}), one of {quoted([c.name for c in among if c.name], 40)}"
+            f"if the table has a row for each subject and model, name its {role} column with "
+            f"{role}= (--{role}), one of {quoted([c.name for c in among if c.name], 40)}; "
+            "otherwise name the models' columns with models= (--models)"
         )
     return found[0] if stated is None else find_column(stated, among)
 

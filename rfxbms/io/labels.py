@@ -1,6 +1,7 @@
 """Tables of text with a header: families, groups, and lists of images."""
 
 import collections
+import csv
 import itertools
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import pandas as pd
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence.columns import names_models, names_rows, names_subjects, plain_name
 from rfxbms.io import text, workbook
-from rfxbms.io.faults import naming
+from rfxbms.io.faults import naming, parsing
 from rfxbms.io.header import SAMPLE_SIZE, Row
 from rfxbms.io.limits import check_cells
 
@@ -40,7 +41,13 @@ def _read_rows(path: Path, encoding: str | None, sheet: str | None) -> list[Row]
     sample = lines[:SAMPLE_SIZE]
     num_cut = {mark: sum(len(row) > 1 for row in text.split(sample, mark)) for mark in "\t;,|"}
     delimiter = max(num_cut, key=num_cut.__getitem__)
-    return text.split(lines, delimiter if 2 * num_cut[delimiter] > len(sample) else "\t")
+    delimiter = delimiter if 2 * num_cut[delimiter] > len(sample) else "\t"
+    with parsing("a table"):
+        # One reader takes all the lines, since a cell in quotes can have a line break.
+        rows = csv.reader(
+            (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+        )
+        return [[cell.replace("\n", " ").strip() for cell in row] for row in rows]
 
 
 def _find_header(rows: list[Row], required: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """A table as it stood in its source, whatever the format, and the changes that users ask for."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,21 +80,22 @@ def transposed(sheet: Sheet) -> Sheet:
     return sheet._replace(frame=frame, left_out=(*sheet.left_out, *left_out), is_file=True)
 
 
+def _meaning(label: str) -> str | float:
+    """What "Spatial" shares with "spatial", and "01" with "1". "a" and "A" stay apart."""
+    number = cells.to_number(label, ".")[0]
+    if not np.isnan(number):
+        return number
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") if label[1:] else label
+
+
 def matches(name: str, found: Coded, wanted: Sequence[str]) -> np.ndarray:
-    """Which labels are wanted: as written, or else without letter case or as the same number."""
-    distinct = found.names
-    kept = set()
+    """Which rows have one of the wanted labels."""
+    meanings = list(map(_meaning, found.names))
     for text in wanted:
-        number = cells.to_number(text, ".")[0]
-        similar = [
-            label
-            for label in ([text] if text in distinct else distinct)
-            if label.casefold() == text.casefold() or cells.to_number(label, ".")[0] == number
-        ]
-        if not similar:
-            raise InputError(f"{name} is never {text!r}, only {quoted(distinct)}")
-        kept.update(similar)
-    return np.array([label in kept for label in distinct], bool)[found.codes]
+        if _meaning(text) not in meanings:
+            raise InputError(f"{name} is never {text!r}, only {quoted(found.names)}")
+    kept = set(map(_meaning, wanted))
+    return np.array([meaning in kept for meaning in meanings], bool)[found.codes]
 
 
 def describe_rest(count: int, noun: str, where: dict[str, Sequence[str]]) -> tuple[str, ...]:
@@ -110,7 +112,7 @@ def filtered(sheet: Sheet, request: Request) -> Sheet:
     for name, wanted in request.where.items():
         column = find_column(name, columns)
         is_kept &= matches(column.describe(), column.coded, wanted)
-        if not (column.is_index or request.is_label(column.name)):
+        if not (column.is_label or column.is_text or request.is_label(column.name)):
             spent.append(column)
     if not is_kept.any():
         raise InputError("no row meets all the conditions of where= (--where)")

@@ -71,7 +71,7 @@ def _from_memory(source: Any, request: Request) -> Sheet:
     except ValueError as error:
         raise InputError("every subject needs one value for each model") from error
     if values.ndim == 0 and values.dtype.kind == "O":
-        raise InputError(f"a {type(source).__name__} is not a file, an array or a DataFrame")
+        raise InputError(f"expected a file, an array or a DataFrame, not {type(source).__name__}")
     return Sheet(labelled(as_matrix(values, request.transpose), (), ()))
 
 
@@ -84,4 +84,6 @@ def load(source: Any, request: Request, num_axes: int = 2) -> Sheet:
         sheet = _from_file(Path(source).expanduser(), request, num_axes)
     else:
         sheet = _from_memory(source, request)
+    if not len(sheet.frame):
+        raise InputError("there are no subjects")
     return filtered(sheet, request) if request.where else sheet

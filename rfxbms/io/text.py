@@ -50,7 +50,7 @@ def _delimiter(lines: list[str], decimal: str | None, num_axes: int) -> str:
                 f"the comma in {line} could be a decimal mark or separate two columns; state the "
                 'decimal mark with decimal="," or "." (--decimal)'
             )
-    for delimiter in ("\t", ";", "|", ",", _SPACES):
+    for delimiter in (*(mark for mark in "\t;|," if mark in "".join(later)), _SPACES):
         rows = split(later, delimiter)
         fitting = [
             row

@@ -1,6 +1,7 @@
 """Excel workbooks."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from rfxbms.errors import InputError, quoted
+from rfxbms.evidence import cells
 from rfxbms.evidence.columns import NumberFormat, find_name
 from rfxbms.io.faults import parsing
 from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
@@ -35,18 +37,27 @@ def _filled_rows(worksheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
             yield number, row
 
 
-def _choose_sheet(worksheets: list[Any], sheet: str | None) -> Any:
+def _has_numbers(worksheet: Any) -> bool:
+    top = itertools.islice(_filled_rows(worksheet), SAMPLE_SIZE)
+    return any(cells.is_number(cell) for _, row in top for cell in as_text(row))
+
+
+def _choose_sheet(worksheets: list[Any], sheet: str | None, needs_numbers: bool) -> Any:
     if sheet is not None:
         return worksheets[find_name(str(sheet), [each.title for each in worksheets], "sheet")]
     visible = [each for each in worksheets if each.sheet_state == "visible"]
     filled = [each for each in visible if next(_filled_rows(each), None)]
+    if len(filled) > 1 and needs_numbers:
+        filled = list(filter(_has_numbers, filled)) or filled
     if len(filled) > 1:
         names = quoted([each.title for each in filled])
         raise InputError(f"there are several sheets, {names}; choose one with sheet= (--sheet)")
     return (filled or worksheets)[0]
 
 
-def read_cells(path: Path, sheet: str | None) -> dict[int, tuple[Any, ...]]:
+def read_cells(
+    path: Path, sheet: str | None, needs_numbers: bool = False
+) -> dict[int, tuple[Any, ...]]:
     """The rows that are not blank, by number. A formula gives the value that was saved with it."""
     import openpyxl
 
@@ -55,7 +66,7 @@ def read_cells(path: Path, sheet: str | None) -> dict[int, tuple[Any, ...]]:
         with contextlib.closing(
             openpyxl.load_workbook(file, read_only=True, data_only=True)
         ) as book:
-            rows = dict(_filled_rows(_choose_sheet(book.worksheets, sheet)))
+            rows = dict(_filled_rows(_choose_sheet(book.worksheets, sheet, needs_numbers)))
     if not rows:
         raise InputError("the sheet is empty")
     return rows
@@ -63,7 +74,7 @@ def read_cells(path: Path, sheet: str | None) -> dict[int, tuple[Any, ...]]:
 
 def read_workbook(path: Path, request: Request) -> Sheet:
     """Read the table in one sheet."""
-    numbered = read_cells(path, request.sheet)
+    numbered = read_cells(path, request.sheet, needs_numbers=True)
     width = max(map(len, numbered.values()))
     rows = [(*row, *[None] * (width - len(row))) for row in numbered.values()]
     top = find_top([as_text(row) for row in rows[:SAMPLE_SIZE]])
