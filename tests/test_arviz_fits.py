@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from rfxbms import ConvergenceWarning, InputError, read_evidence
-from rfxbms.io.arviz import _arviz, from_groups
+from rfxbms.io.arviz import _arviz, _is_version_one
 from tests.support import close
 
 SUBJECTS = ("ann", "bo", "cy")
@@ -19,8 +19,14 @@ EXACT = stats.norm.logpdf(DATA, OTHERS, np.sqrt(1 + 1 / 19)).sum(axis=1)
 
 
 def fit(log_likelihood, dims=("trial",), **groups):
-    groups = {"posterior": {"mu": MEANS}, "log_likelihood": {"y": log_likelihood}, **groups}
-    return from_groups(groups, {"subject": SUBJECTS}, {"y": list(dims), "mu": ["subject"]}, {})
+    groups["posterior"] = {"mu": MEANS}
+    if log_likelihood is not None:
+        groups["log_likelihood"] = {"y": log_likelihood}
+    labels = {"coords": {"subject": list(SUBJECTS)}, "dims": {"y": list(dims), "mu": ["subject"]}}
+    arviz = _arviz()
+    if _is_version_one(arviz):
+        return arviz.from_dict(groups, **labels)
+    return arviz.from_dict(**groups, **labels)
 
 
 def each_subject(log_likelihood):
@@ -71,7 +77,7 @@ def test_a_high_pareto_k_is_reported():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: from_groups({"posterior": {"mu": MEANS}}, {}, {}, {}), "'b': .*no log_likelihood"),
+        (lambda: fit(None), "'b': .*no log_likelihood"),
         (lambda: fit(POINTWISE[:, :, 0]), "'b': .*subject=; the fit has 'trial'"),
         (lambda: hierarchical(POINTWISE[..., :15]), "'ann' has 20 observations.*15 in 'b'"),
         (lambda: hierarchical(POINTWISE[:, :5]), "10 draws"),
