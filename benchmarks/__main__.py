@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import calibration, reading, scale, speed, startup
+from benchmarks import accelerator, calibration, reading, samplers, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -19,7 +19,11 @@ BENCHMARKS = {
         reading.files,
         scale.million,
         scale.large_tables,
+        samplers.cross_check,
+        samplers.against_plain_nuts,
         calibration.coverage,
+        calibration.simulation_based,
+        accelerator.devices,
     )
 }
 
