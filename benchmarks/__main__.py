@@ -7,8 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import accelerator, calibration, samplers, scale, speed, startup
-from benchmarks import calibration, planning, scale, speed, startup
+from benchmarks import accelerator, calibration, planning, reading, samplers, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -17,6 +16,7 @@ BENCHMARKS = {
         speed.batches,
         speed.single,
         startup.command_line,
+        reading.files,
         scale.million,
         scale.large_tables,
         samplers.cross_check,

@@ -1,6 +1,7 @@
 """Tables of text with a header: families, groups, and lists of images."""
 
 import collections
+import csv
 import itertools
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import pandas as pd
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence.columns import names_models, names_rows, names_subjects, plain_name
 from rfxbms.io import text, workbook
-from rfxbms.io.faults import naming
+from rfxbms.io.faults import naming, parsing
 from rfxbms.io.header import SAMPLE_SIZE, Row
 from rfxbms.io.limits import check_cells
 
@@ -35,12 +36,18 @@ def _positions(wanted: str, names: Row) -> list[int]:
 
 def _read_rows(path: Path, encoding: str | None, sheet: str | None) -> list[Row]:
     if path.suffix.lower() in workbook.SUFFIXES:
-        return [workbook.as_text(row) for row in workbook.read_cells(path, sheet)]
-    lines, _ = text.read_lines(path, encoding)
+        return [workbook.as_text(row) for row in workbook.read_cells(path, sheet).values()]
+    lines = list(text.read_lines(path, encoding)[0].values())
     sample = lines[:SAMPLE_SIZE]
     num_cut = {mark: sum(len(row) > 1 for row in text.split(sample, mark)) for mark in "\t;,|"}
     delimiter = max(num_cut, key=num_cut.__getitem__)
-    return text.split(lines, delimiter if 2 * num_cut[delimiter] > len(sample) else "\t")
+    delimiter = delimiter if 2 * num_cut[delimiter] > len(sample) else "\t"
+    with parsing("a table"):
+        # One reader takes all the lines, since a cell in quotes can have a line break.
+        rows = csv.reader(
+            (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+        )
+        return [[cell.replace("\n", " ").strip() for cell in row] for row in rows]
 
 
 def _find_header(rows: list[Row], required: Sequence[str]) -> int:
