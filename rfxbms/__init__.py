@@ -7,6 +7,11 @@ from rfxbms.errors import ConvergenceWarning, InputError
 
 if TYPE_CHECKING:
     from rfxbms import core, plots
+    from rfxbms.analyses.averaging import average_parameters
+    from rfxbms.analyses.conditions import between_conditions
+    from rfxbms.analyses.families import by_factor, family_evidence
+    from rfxbms.analyses.groups import between_groups
+    from rfxbms.analyses.robustness import robustness
     from rfxbms.checking import CrossCheck, cross_check
     from rfxbms.core.frequencies import DirichletMixture
     from rfxbms.draws import Draws
@@ -15,28 +20,43 @@ if TYPE_CHECKING:
     from rfxbms.io.read import read_evidence
     from rfxbms.model import hierarchy
     from rfxbms.planning.analyses import power, sample_size
+    from rfxbms.results.average import ModelAverage
+    from rfxbms.results.conditions import ConditionsResult
+    from rfxbms.results.factors import FactorResults
     from rfxbms.results.fixed import FixedEffectsResult
+    from rfxbms.results.groups import GroupsResult
     from rfxbms.results.power import PowerResult, SampleSizeResult
     from rfxbms.results.random import RandomEffectsResult
+    from rfxbms.results.robustness import RobustnessResult
     from rfxbms.selection import fixed_effects, random_effects
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConditionsResult",
     "ConvergenceWarning",
     "CrossCheck",
     "DirichletMixture",
     "Draws",
     "Evidence",
+    "FactorResults",
     "FixedEffectsResult",
+    "GroupsResult",
     "InputError",
+    "ModelAverage",
     "PowerResult",
     "RandomEffectsResult",
+    "RobustnessResult",
     "SampleSizeResult",
+    "average_parameters",
+    "between_conditions",
+    "between_groups",
+    "by_factor",
     "core",
     "cross_check",
     "exceedance_probability",
     "expected_frequency",
+    "family_evidence",
     "fixed_effects",
     "hierarchy",
     "likeliest_frequency",
@@ -44,12 +64,24 @@ __all__ = [
     "power",
     "random_effects",
     "read_evidence",
+    "robustness",
     "sample_size",
 ]
 
 # Names are imported on first use, since JAX and pandas take a second to load.
 _SUBPACKAGES = ("core", "plots")
 _HOMES = {
+    "by_factor": "analyses.families",
+    "family_evidence": "analyses.families",
+    "between_groups": "analyses.groups",
+    "between_conditions": "analyses.conditions",
+    "robustness": "analyses.robustness",
+    "average_parameters": "analyses.averaging",
+    "FactorResults": "results.factors",
+    "GroupsResult": "results.groups",
+    "ConditionsResult": "results.conditions",
+    "RobustnessResult": "results.robustness",
+    "ModelAverage": "results.average",
     "CrossCheck": "checking",
     "cross_check": "checking",
     "Draws": "draws",

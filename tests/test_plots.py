@@ -20,7 +20,7 @@ from scipy import stats
 
 import rfxbms
 from rfxbms import plots
-from rfxbms.plots import betas, style
+from rfxbms.plots import betas
 
 RANDOM_PLOTS = [plots.frequencies, plots.exceedance, plots.attribution, plots.densities]
 
@@ -288,7 +288,6 @@ def test_failure_to_converge_is_shown(plot):
 def test_families_are_called_families(monkeypatch):
     monkeypatch.setattr(type(fit()), "kind", "family")
     assert plots.frequencies(fit()).get_xlabel() == "Family frequency"
-    assert style.plural("family") == "families"
 
 
 def test_wrong_results_are_refused():

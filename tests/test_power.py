@@ -314,11 +314,11 @@ def test_command_reads_recovery_and_saves_a_plot(cli, saved, tmp_path):
     tables = labelled(simulated(2, 40).round(3))
     files = [saved((-2 * t).to_csv(index=False), f"{name}.csv") for name, t in tables.items()]
     files[0] = f"rl={files[0].rename(tmp_path / 'first.csv')}"
-    plot = tmp_path / "power.svg"
-    words = ["power", "--num-subjects", 16, "--num-studies", 150, "--metric", "bic", "--plot", plot]
+    out = tmp_path / "plan"
+    words = ["power", "--num-subjects", 16, "--num-studies", 150, "--metric", "bic", "--out", out]
     done = cli(*words, "--recovery", *files)
-    assert done.out == f"{power(16, recovery=tables, num_studies=150)}\n"
-    assert "Model recovery" in plot.read_text()
+    assert done.out.startswith(f"{power(16, recovery=tables, num_studies=150)}\n")
+    assert (out / "overview.png").read_bytes().startswith(b"\x89PNG")
     assert "--force" in cli(*words, "--recovery", *files).err
 
 
@@ -328,7 +328,6 @@ def test_command_reads_recovery_and_saves_a_plot(cli, saved, tmp_path):
         ("--num-subjects 30", "give num_models"),
         ("--num-subjects 30 --models 3", "--num-models"),
         ("--num-subjects 30 --num-models 3 --max-subjects 50", "limits a search"),
-        ("--num-models 3 --plot power.txt", "must end in"),
         ("--metric bic --recovery absent.csv", "absent.csv"),
     ],
 )

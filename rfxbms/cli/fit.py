@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import rfxbms
 from rfxbms.cli import arguments as shared
-from rfxbms.cli import reading
-from rfxbms.errors import InputError
+from rfxbms.cli import output, reading
 
 if TYPE_CHECKING:
     from rfxbms.evidence.table import Evidence
@@ -26,14 +25,17 @@ def add_commands(commands: Any) -> None:
     demo.set_defaults(run=_run_demo)
     for parser in (fit, demo):
         shared.add_analysis(parser)
-        shared.add_json(parser)
+        shared.add_families(parser)
+        parser.add_argument(
+            "--robustness",
+            action="store_true",
+            help="repeat with other priors and methods, and with each subject left out",
+        )
+        output.add_options(parser)
 
 
 def _run_fit(arguments: argparse.Namespace) -> str:
-    return _analyse(
-        rfxbms.read_evidence(reading.source(arguments.files), **reading.keywords(arguments)),
-        arguments,
-    )
+    return _analyse(reading.read(arguments.files, arguments), arguments)
 
 
 def _run_demo(arguments: argparse.Namespace) -> str:
@@ -42,26 +44,28 @@ def _run_demo(arguments: argparse.Namespace) -> str:
 
 
 def _analyse(evidence: "Evidence", arguments: argparse.Namespace) -> str:
-    from rfxbms.results import text
+    from rfxbms.cli.study import FactorStudies, Study
 
-    settings = shared.analysis(arguments)
-    result = rfxbms.random_effects(evidence, **settings)
-    try:
-        fixed = rfxbms.fixed_effects(evidence, missing=arguments.missing)
-        verdict = fixed.verdict()
-    except InputError as error:
-        # The table has passed every check but one, which random effects do not need.
-        fixed, verdict = None, f"No fixed-effects result. {error}"
-    if arguments.json:
-        fields = {"random_effects": result.to_dict(), "fixed_effects": fixed and fixed.to_dict()}
-        return shared.as_json(fields)
+    def study(families: Any) -> Study:
+        settings = shared.analysis(arguments) | {"families": families}
+        return Study(evidence, settings, arguments.robustness)
 
-    heading, columns, notes = report = result.report()
-    heading[0] += f", read as {evidence.metric}"
-    if result.method != "vb":
-        usual = rfxbms.random_effects(
-            evidence, prior=arguments.prior, missing=arguments.missing, method="vb"
+    files = {
+        "overview.png": lambda result: result.figure(),
+        "paragraph.txt": lambda result: result.to_paragraph(),
+    }
+    factors = shared.factors(arguments, evidence.models)
+    if len(factors) > 1 and not arguments.robustness:
+        return output.produce(
+            arguments, lambda: FactorStudies({name: study(f) for name, f in factors.items()}), files
         )
-        columns["VB EP"] = [text.probability(value) for value in usual.exceedance_probability]
-        notes.insert(1, "VB EP: the variational approximation of EP, which SPM and VBA report.")
-    return text.blocks(report.as_text(), text.paragraph(verdict))
+    families = shared.families(arguments, evidence.models)
+    if families:
+        files["shares.png"] = lambda result: rfxbms.plots.shares(result.random)
+    if arguments.robustness:
+        files |= {
+            "robustness.csv": lambda result: result.robustness.to_frame(),
+            "robustness.png": lambda result: rfxbms.plots.robustness(result.robustness),
+            "leave_one_out.png": lambda result: rfxbms.plots.leave_one_out(result.robustness),
+        }
+    return output.produce(arguments, lambda: study(families), files)

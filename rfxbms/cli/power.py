@@ -1,19 +1,16 @@
 """`rfxbms power`."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rfxbms
 from rfxbms.cli import arguments as shared
-from rfxbms.cli import reading
+from rfxbms.cli import output, reading
 from rfxbms.errors import InputError
 
 if TYPE_CHECKING:
     from rfxbms.evidence.table import Evidence
     from rfxbms.results.power import PowerResult
-
-_PLOT_SUFFIXES = (".pdf", ".png", ".svg")
 
 
 def _frequencies(text: str) -> list[float] | dict[str, float]:
@@ -67,11 +64,9 @@ def add_commands(commands: Any) -> None:
         help="for each model, a table of subjects simulated from it; MODEL defaults to the "
         "file's name without its suffix",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a PDF, PNG or SVG figure")
-    parser.add_argument("--force", action="store_true", help="overwrite that file")
     reading.add_options(parser)
     shared.add_analysis(parser)
-    shared.add_json(parser)
+    output.add_options(parser)
     parser.set_defaults(run=_run)
 
 
@@ -83,42 +78,26 @@ def _read_recovery(arguments: argparse.Namespace) -> dict[str, "Evidence"] | Non
                 "study, use --num-subjects and --num-models"
             )
         return None
-    tables = {}
-    for item in arguments.recovery:
-        name, separator, file = item.partition("=")
-        if not separator or Path(item).exists():
-            name, file = Path(item).stem, item
-        if name in tables:
-            raise InputError(f"two --recovery files are for {name!r}; name each as MODEL=FILE")
-        tables[name] = rfxbms.read_evidence(reading.source([file]), **reading.keywords(arguments))
-    return tables
+    return reading.read_named(arguments.recovery, arguments)
+
+
+def _figure(result: "PowerResult") -> Any:
+    from rfxbms.plots.planning import all_panels
+
+    return all_panels(result)
 
 
 def _run(arguments: argparse.Namespace) -> str:
-    from rfxbms.io.folder import check_free
-
     if arguments.num_subjects is not None and arguments.max_subjects is not None:
         raise InputError("--max-subjects limits a search, so it cannot go with --num-subjects")
-    if path := arguments.plot:
-        if path.suffix.lower() not in _PLOT_SUFFIXES:
-            raise InputError(f"{path}: a plot's name must end in {', '.join(_PLOT_SUFFIXES)}")
-        check_free(path.parent, [path.name], arguments.force)
     names = ("num_models", "frequencies", "effect_size", "false_positive_rate", "num_studies")
     settings = {name: getattr(arguments, name) for name in names} | shared.analysis(arguments)
     settings["recovery"] = _read_recovery(arguments)
-    if arguments.num_subjects is None:
-        settings |= {"power": arguments.power, "max_subjects": arguments.max_subjects}
-        result: PowerResult = rfxbms.sample_size(**settings)
-    else:
-        result = rfxbms.power(arguments.num_subjects, **settings)
-    if path:
-        _save_plot(result, path, arguments.force)
-    return shared.as_json(result.to_dict()) if arguments.json else repr(result)
 
+    def compute() -> "PowerResult":
+        if arguments.num_subjects is not None:
+            return rfxbms.power(arguments.num_subjects, **settings)
+        search = {"power": arguments.power, "max_subjects": arguments.max_subjects}
+        return rfxbms.sample_size(**settings, **search)
 
-def _save_plot(result: "PowerResult", path: Path, force: bool) -> None:
-    from rfxbms.io.folder import staged
-    from rfxbms.plots.planning import all_panels
-
-    with staged(path.parent, [path.name], force) as stage:
-        all_panels(result).savefig(stage / path.name, dpi=200)
+    return output.produce(arguments, compute, {"overview.png": _figure})

@@ -1,10 +1,16 @@
 """The options of `read_evidence`, which every command that reads tables takes."""
 
 import argparse
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import rfxbms
 from rfxbms.cli.arguments import comma_list
+from rfxbms.errors import InputError
 from rfxbms.options import METRIC_CHOICES
+
+if TYPE_CHECKING:
+    from rfxbms.evidence.table import Evidence
 
 
 def _condition(text: str) -> tuple[str, str]:
@@ -50,3 +56,23 @@ def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 def source(files: list[str]) -> Any:
     """The source of `read_evidence`."""
     return files[0] if len(files) == 1 else files
+
+
+def read(files: list[str], arguments: argparse.Namespace, where: Any = ()) -> "Evidence":
+    """The table in these files, from the rows that also meet `where`."""
+    options = keywords(arguments)
+    options["where"] |= dict(where)
+    return rfxbms.read_evidence(source(files), **options)
+
+
+def read_named(items: list[str], arguments: argparse.Namespace) -> dict[str, "Evidence"]:
+    """A table for each [NAME=]FILE. The name is by default the file's, without its suffix."""
+    tables = {}
+    for item in items:
+        name, separator, file = item.partition("=")
+        if not separator or Path(item).exists():
+            name, file = Path(item).stem, item
+        if name in tables:
+            raise InputError(f"two files are for {name!r}; name each as NAME=FILE")
+        tables[name] = read([file], arguments)
+    return tables

@@ -189,7 +189,7 @@ def _is_all_finite(values: np.ndarray) -> bool:
     return all(np.isfinite(flat[start : start + _CELLS_AT_ONCE]).all() for start in starts)
 
 
-def _check_values(evidence: Evidence, missing: str) -> np.ndarray:
+def _missing_rows(evidence: Evidence, missing: str) -> np.ndarray:
     """Refuse values that have no meaning, and return the rows that have missing cells."""
     values = evidence.values
     is_missing = np.isnan(values).any(axis=-1)
@@ -224,10 +224,14 @@ def check_evidence(log_evidence: Any, missing: str) -> Checked:
     check_choice("missing", missing, ("raise", "drop"))
     evidence = as_evidence(log_evidence)
     check_shape(evidence)
-    evidence = dataclasses.replace(evidence, values=real_values(evidence))
+    return check_values(dataclasses.replace(evidence, values=real_values(evidence)), missing)
+
+
+def check_values(evidence: Evidence, missing: str) -> Checked:
+    """Check float64 values that no one else holds, and deal with missing ones."""
     dropped: tuple[str, ...] = ()
     if not _is_all_finite(evidence.values):
-        is_missing = _check_values(evidence, missing)
+        is_missing = _missing_rows(evidence, missing)
         subjects = np.array(evidence.subjects, object)
         dropped = tuple(subjects[is_missing.reshape(-1, len(subjects)).any(axis=0)])
         if is_missing.ndim == 1:

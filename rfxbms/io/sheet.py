@@ -80,7 +80,7 @@ def transposed(sheet: Sheet) -> Sheet:
     return sheet._replace(frame=frame, left_out=(*sheet.left_out, *left_out), is_file=True)
 
 
-def _meaning(label: str) -> str | float:
+def meaning(label: str) -> str | float:
     """What "Spatial" shares with "spatial", and "01" with "1". "a" and "A" stay apart."""
     number = cells.to_number(label, ".")[0]
     if not np.isnan(number):
@@ -90,12 +90,12 @@ def _meaning(label: str) -> str | float:
 
 def matches(name: str, found: Coded, wanted: Sequence[str]) -> np.ndarray:
     """Which rows have one of the wanted labels."""
-    meanings = list(map(_meaning, found.names))
+    meanings = list(map(meaning, found.names))
     for text in wanted:
-        if _meaning(text) not in meanings:
+        if meaning(text) not in meanings:
             raise InputError(f"{name} is never {text!r}, only {quoted(found.names)}")
-    kept = set(map(_meaning, wanted))
-    return np.array([meaning in kept for meaning in meanings], bool)[found.codes]
+    kept = set(map(meaning, wanted))
+    return np.array([each in kept for each in meanings], bool)[found.codes]
 
 
 def describe_rest(count: int, noun: str, where: dict[str, Sequence[str]]) -> tuple[str, ...]:

@@ -60,14 +60,23 @@ def draw_frequencies(ax: Axes, result: RandomEffectsResult, shown: np.ndarray, p
 
 def draw_exceedance(ax: Axes, result: RandomEffectsResult, shown: np.ndarray) -> None:
     """Draw the exceedance probabilities of the models at these positions."""
-    rows, values = np.arange(len(shown)), result.exceedance_probability[shown]
+    names, chance = [result.names[k] for k in shown], np.full(len(shown), 1 / len(result.names))
     guarded = result.protected_exceedance_probability[shown]
-    plain = ax.barh(rows - 0.19, values, height=0.38, color=style.BLUE)
-    protected = ax.barh(rows + 0.19, guarded, height=0.38, color=style.ORANGE)
-    chance = ax.axvline(1 / len(result.names), color=style.INK, linewidth=0.8, linestyle="--")
-    ax.set_xlim(0, 1)
-    ax.set_xlabel("Exceedance probability (EP)")
-    style.name_rows(ax, [result.names[k] for k in shown], int(values.argmax()))
-    style.legend(ax, [plain[0], protected[0], chance], ["EP", "Protected EP", "Chance"], 3)
+    exceedance_bars(ax, names, result.exceedance_probability[shown], guarded, chance)
     risk = text.small_probability(result.omnibus_risk)
     style.title(ax, f"Exceedance (omnibus risk {risk})", result.converged)
+
+
+def exceedance_bars(
+    ax: Axes, names: list[str], values: np.ndarray, guarded: np.ndarray, chance: np.ndarray
+) -> None:
+    """Draw a row for each name, with its plain and protected EP and its level of chance."""
+    rows = np.arange(len(names))
+    plain = ax.barh(rows - 0.19, values, height=0.38, color=style.BLUE)
+    protected = ax.barh(rows + 0.19, guarded, height=0.38, color=style.ORANGE)
+    edges = np.column_stack([rows - 0.5, rows + 0.5]).ravel()
+    (line,) = ax.plot(np.repeat(chance, 2), edges, color=style.INK, linewidth=0.8, linestyle="--")
+    ax.set_xlim(0, 1)
+    ax.set_xlabel("Exceedance probability (EP)")
+    style.name_rows(ax, names, int(values.argmax()))
+    style.legend(ax, [plain[0], protected[0], line], ["EP", "Protected EP", "Chance"], 3)

@@ -1,15 +1,17 @@
 """All the plots in one figure."""
 
 import string
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rfxbms.errors import InputError
 from rfxbms.plots import style
 from rfxbms.plots.bars import draw_exceedance, draw_frequencies
+from rfxbms.plots.bayes import bayes_factors
 from rfxbms.plots.checks import check_result
-from rfxbms.plots.factors import bayes_factors
 from rfxbms.plots.heatmap import draw_attribution, map_size
 from rfxbms.plots.posterior import densities, densities_height
 from rfxbms.results.fixed import FixedEffectsResult
@@ -86,3 +88,14 @@ def _shown(result: RandomEffectsResult) -> np.ndarray:
     best = np.argsort(-result.expected_frequency, kind="stable")[:_MOST_LINES]
     lines = max(style.wrapped(result.names[k]).count("\n") + 1 for k in best)
     return np.sort(best[: _MOST_LINES // min(lines, 2)])
+
+
+def stacked(plots: Sequence[Callable[..., Axes]], height: float) -> Figure:
+    """Plots that each take `ax=`, two to a row of this height."""
+    columns = min(len(plots), 2)
+    rows = -(-len(plots) // columns)
+    figure = Figure(figsize=(columns * (style.PLOT_WIDTH + 1), rows * height), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    for position, plot in enumerate(plots):
+        plot(ax=figure.add_subfigure(grid[position]).add_subplot())
+    return figure

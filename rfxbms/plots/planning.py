@@ -10,6 +10,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from rfxbms.errors import InputError
 from rfxbms.evidence.table import counted, describe_size
 from rfxbms.plots import style
+from rfxbms.plots.checks import check_kind
 from rfxbms.results.power import CLEAR, PowerResult, SampleSizeResult
 
 # Steps finer than this are under a pixel wide.
@@ -19,14 +20,6 @@ _GRID = np.linspace(0, 1, 2001)
 _MOST_NUMBERED = 12
 _CELL, _LARGEST_MATRIX = 0.42, 9.0  # inches
 _CURVES_SIZE = (style.PLOT_WIDTH, style.PLOT_HEIGHT + 0.3)
-
-
-def _check(plot: str, result: object, wanted: type, maker: str) -> None:
-    if not isinstance(result, wanted):
-        raise InputError(
-            f"plots.{plot} needs the result of rfxbms.{maker}, "
-            f"but was given {type(result).__name__}"
-        )
 
 
 def power(result: PowerResult, *, ax: Axes | None = None) -> Axes:
@@ -40,7 +33,7 @@ def power(result: PowerResult, *, ax: Axes | None = None) -> Axes:
     ax : Axes, optional
         Where to draw. The default is a new figure.
     """
-    _check("power", result, PowerResult, "power")
+    check_kind("power", result, PowerResult, "power")
     ax = style.axes(ax, *_CURVES_SIZE)
     grid = np.union1d(_GRID[:-1], result.threshold)
     lines = []
@@ -72,7 +65,7 @@ def sample_size(result: SampleSizeResult, *, ax: Axes | None = None) -> Axes:
     ax : Axes, optional
         Where to draw. The default is a new figure.
     """
-    _check("sample_size", result, SampleSizeResult, "sample_size")
+    check_kind("sample_size", result, SampleSizeResult, "sample_size")
     ax = style.axes(ax, *_CURVES_SIZE)
     sizes, powers, errors, _ = result.curve
     (line,) = ax.plot(sizes, powers, "o-", color=style.BLUE, linewidth=0.8, markersize=2.5)
@@ -114,7 +107,7 @@ def confusion(result: PowerResult, *, ax: Axes | None = None) -> Axes:
     ax : Axes, optional
         Where to draw. The default is a new figure that fits the names.
     """
-    _check("confusion", result, PowerResult, "power")
+    check_kind("confusion", result, PowerResult, "power")
     if result.confusion is None:
         raise InputError("plots.confusion needs a result that was given recovery=")
     ax = style.axes(ax, *_confusion_size(result.names))

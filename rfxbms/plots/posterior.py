@@ -46,17 +46,12 @@ def densities(
 def densities_height(result: RandomEffectsResult) -> float:
     """The height of a figure that holds the densities and their names."""
     labels = [style.wrapped(result.names[k]) for k in _named(result)]
-    rows = np.ceil((len(labels) + 1) / _columns(labels))
-    return style.PLOT_HEIGHT + float(rows) * style.text_size(labels)[1]
+    return style.PLOT_HEIGHT + style.legend_height([*labels, "more"])
 
 
 def _named(result: RandomEffectsResult) -> list[int]:
     order = np.argsort(-result.expected_frequency, kind="stable")
     return [int(k) for k in order[: len(style.COLOURS)]]
-
-
-def _columns(labels: Sequence[str]) -> int:
-    return max(int(2.9 / (style.text_size(labels)[0] + 0.4)), 1)
 
 
 def _draw_marginals(ax: Axes, result: RandomEffectsResult) -> None:
@@ -80,7 +75,7 @@ def _draw_marginals(ax: Axes, result: RandomEffectsResult) -> None:
     is_cut = any(density.max() > top for _, density in curves)
     ax.set_ylabel("Posterior density" + (" (cut off at the top)" if is_cut else ""))
     ax.set_xlabel(f"{result.kind.capitalize()} frequency")
-    style.legend(ax, handles, labels, _columns(labels))
+    style.legend(ax, handles, labels, style.legend_columns(labels))
     style.title(ax, f"Posterior of {result.kind} frequencies", result.converged)
 
 

@@ -44,7 +44,7 @@ _LONGEST_NAME, _LONGEST_SUBJECT = 100, 20
 # More rows than this get one line each, or the figure would be twice as tall.
 _MOST_WRAPPED = 30
 # Room for 230 names. A taller figure would be slow to draw and of no use.
-_TALLEST = 40.0
+TALLEST = 40.0
 _TITLE = "_title"
 
 
@@ -182,7 +182,7 @@ def row_labels(names: Sequence[str]) -> list[str]:
 def rows_size(names: Sequence[str]) -> tuple[float, float]:
     """The size of a figure that has a row for each name."""
     width, height = text_size(row_labels(names))
-    return PLOT_WIDTH + width, min(1.3 + max(len(names) * (height + 0.015), 0.9), _TALLEST)
+    return PLOT_WIDTH + width, min(1.3 + max(len(names) * (height + 0.015), 0.9), TALLEST)
 
 
 def name_rows(ax: Axes, names: Sequence[str], keep: int = 0) -> None:
@@ -235,6 +235,16 @@ def title(ax: Axes, text: str, converged: bool = True, pad: float = 6) -> None:
 def title_of(ax: Axes) -> Text:
     """The artist that `title` set."""
     return next(item for item in ax.findobj(Text) if item.get_label() == _TITLE)
+
+
+def legend_columns(labels: Sequence[str]) -> int:
+    """The columns of a legend that fit under a plot."""
+    return max(int(2.9 / (text_size(labels)[0] + 0.4)), 1)
+
+
+def legend_height(labels: Sequence[str]) -> float:
+    """The height of that legend."""
+    return math.ceil(len(labels) / legend_columns(labels)) * text_size(labels)[1]
 
 
 def legend(

@@ -11,13 +11,13 @@ import numpy as np
 from rfxbms.errors import listing, quoted
 from rfxbms.evidence.families import Families
 from rfxbms.evidence.table import Evidence, counted, describe_size
-from rfxbms.results import text
+from rfxbms.results import text, wording
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # Scores this close differ by rounding alone.
-_TIE = 1e-9
+TIE = 1e-9
 
 
 class Report(NamedTuple):
@@ -136,17 +136,19 @@ class Result(Printable):
             notes.append(f"  {name}: {listing(parts)}")
         return notes
 
-    def _left_out_note(self) -> str:
-        return f"Left out: {listing(self.left_out)}" if self.left_out else ""
+    def heading(self) -> list[str]:
+        """The lines that say what was analysed."""
+        return [self._size(), wording.left_out(self.left_out), self.dropped_note()]
 
-    def _dropped_note(self) -> str:
+    def dropped_note(self) -> str:
+        """Who was dropped, if anyone."""
         if not self.dropped:
             return ""
         where = " from one table or more" if self.batch_shape else ""
         count = counted(len(self.dropped), "subject")
         return f"Dropped {count} with missing values{where}: {quoted(self.dropped)}."
 
-    def _frame(self, columns: Mapping[str, np.ndarray]) -> "pd.DataFrame":
+    def as_frame(self, columns: Mapping[str, np.ndarray]) -> "pd.DataFrame":
         """A row for each model of each table, from arrays of shape (..., K)."""
         import pandas as pd
 
@@ -161,5 +163,5 @@ class Result(Printable):
     def _wins(self, scores: np.ndarray) -> list[str]:
         """For each model, the number of tables in which its score is the highest by itself."""
         rows = scores.reshape(-1, len(self.names))
-        leads = rows > rows.max(axis=1, keepdims=True) - _TIE
+        leads = rows > rows.max(axis=1, keepdims=True) - TIE
         return [str(count) for count in leads[leads.sum(axis=1) == 1].sum(axis=0)]

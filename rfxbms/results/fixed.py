@@ -153,7 +153,7 @@ class FixedEffectsResult(Result):
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each model. The Bayes factor is against the most probable one."""
-        return self._frame(
+        return self.as_frame(
             {
                 "group_log_evidence": self.group_log_evidence,
                 "log_group_bayes_factor": self._against_best,
@@ -179,7 +179,7 @@ class FixedEffectsResult(Result):
         )
 
     def report(self) -> Report:
-        heading = [self._size(), self._left_out_note(), self._dropped_note()]
+        heading = self.heading()
         columns = {self.kind: list(self.names)}
         if self.batch_shape:
             means = self.posterior_probability.reshape(-1, len(self.names)).mean(axis=0)

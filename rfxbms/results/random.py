@@ -12,11 +12,13 @@ from rfxbms.engines.solution import Solution
 from rfxbms.errors import InputError
 from rfxbms.evidence.arguments import check_seed, number_between, optional_number
 from rfxbms.results import text, wording
-from rfxbms.results.base import Report, Result, read_only
+from rfxbms.results.base import TIE, Report, Result, read_only
 from rfxbms.results.intervals import equal_tailed
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from rfxbms.results.fixed import FixedEffectsResult
 
 _INDEPENDENT_DRAWS = 1000
 _MOST_ARVIZ_CELLS = 50_000_000
@@ -160,6 +162,16 @@ class RandomEffectsResult(Result):
         names = ("r_hat", "effective_sample_size", "divergences")
         return {name: self._monte_carlo(name) for name in names}
 
+    def is_ahead(self, first: Any, second: Any) -> Any:
+        """Whether the EP at one position passes that at another by more than their errors."""
+
+        def at(values: np.ndarray, position: Any) -> Any:
+            index = np.broadcast_to(position, self.batch_shape)[..., None]
+            return np.take_along_axis(values, index, axis=-1)[..., 0]
+
+        lead = at(self.exceedance_probability, first) - at(self.exceedance_probability, second)
+        return lead > TIE + 2 * (at(self.standard_error, first) + at(self.standard_error, second))
+
     @cached_property
     def _intervals(self) -> dict[float, np.ndarray]:
         return {}
@@ -174,7 +186,7 @@ class RandomEffectsResult(Result):
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each model, with the 95% credible interval of its frequency."""
-        return self._frame(
+        return self.as_frame(
             {
                 "expected_frequency": self.expected_frequency,
                 "interval_lower": self.interval()[..., 0],
@@ -202,8 +214,7 @@ class RandomEffectsResult(Result):
         from rfxbms.io.arviz import from_groups
         from rfxbms.results.export import arviz_groups
 
-        if self.batch_shape:
-            raise InputError("to_arviz takes the result of one table, not of a batch")
+        self._check_single("to_arviz")
         room = max(_MOST_ARVIZ_CELLS // (4 * max(self.solution.tables.shape[1:])), 10)
         usual = min(self.num_draws or _INDEPENDENT_DRAWS, room)
         num_draws = optional_number("num_draws", num_draws, 4, 10**7) or usual
@@ -212,14 +223,19 @@ class RandomEffectsResult(Result):
         attrs: dict[str, Any] = {"method": self.method, "converged": int(self.converged)}
         return from_groups(groups, coords, dims, attrs)
 
+    def to_paragraph(self, fixed: "FixedEffectsResult | None" = None) -> str:
+        """Methods and results for a paper, with references. `fixed` adds the fixed effects."""
+        from rfxbms.results.paper import paragraph
+
+        self._check_single("to_paragraph")
+        return paragraph(self, fixed)
+
+    def _check_single(self, user: str) -> None:
+        if self.batch_shape:
+            raise InputError(f"{user} takes the result of one table, not of a batch")
+
     def report(self) -> Report:
-        heading = [
-            self._size(),
-            self._left_out_note(),
-            self._dropped_note(),
-            wording.method(self.solution),
-        ]
-        heading.append(wording.health(self.solution))
+        heading = [*self.heading(), wording.method(self.solution), wording.health(self.solution)]
         if not self.converged:
             heading.append(f"NOT CONVERGED: {wording.shortfall(self.solution)}.")
         return Report(heading, *(self._batch_summary() if self.batch_shape else self._summary()))

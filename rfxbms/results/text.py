@@ -58,7 +58,10 @@ def table(columns: Mapping[str, Sequence[str]]) -> str:
 def paragraph(*sentences: str) -> str:
     """The sentences that are not empty, wrapped."""
     text = printable(" ".join(filter(None, sentences)))
-    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    indent = text[: len(text) - len(text.lstrip())] * 2
+    return textwrap.fill(
+        text, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def blocks(*parts: str) -> str:

@@ -8,6 +8,8 @@ from rfxbms.results.text import plural
 
 LEGEND = "EF: expected frequency. LF: likeliest frequency. EP: exceedance probability."
 
+NOT_CONVERGED = "NOT CONVERGED: a method stopped short of its accuracy in some of these analyses."
+
 # Above this, the Bayes factor for differing frequencies is under 3, the usual bar for evidence.
 HIGH_RISK = 0.25
 
@@ -69,3 +71,8 @@ def high_risk(risk: float, kind: str) -> str:
         f"The risk is high: the {plural(kind)} may all be equally frequent, so any lead in EP may "
         "be chance, and the protected EP is the one to report."
     )
+
+
+def left_out(parts: tuple[str, ...]) -> str:
+    """What a reader did not take for models or subjects, if anything."""
+    return f"Left out: {listing(parts)}" if parts else ""

@@ -1,0 +1,1 @@
+"""The questions that follow. Each rearranges the evidence and calls `selection`."""

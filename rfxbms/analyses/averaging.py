@@ -1,0 +1,84 @@
+"""Bayesian model averaging of parameter estimates (Penny et al. 2010, PLoS Comput Biol 6)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rfxbms.errors import InputError
+from rfxbms.evidence.checks import check_choice, describe_cells
+from rfxbms.io.estimates import read_estimates
+from rfxbms.io.request import Request
+from rfxbms.results.average import ModelAverage
+from rfxbms.results.base import read_only
+from rfxbms.results.fixed import FixedEffectsResult
+from rfxbms.results.random import RandomEffectsResult
+
+
+def _weights(result: Any) -> np.ndarray:
+    if not isinstance(result, RandomEffectsResult | FixedEffectsResult) or result.batch_shape:
+        raise InputError("averaging needs the random-effects or fixed-effects result of one table")
+    if isinstance(result, RandomEffectsResult):
+        return np.asarray(result.model_attribution)
+    return np.broadcast_to(result.model_probability, result.evidence.values.shape)
+
+
+def average_parameters(
+    result: RandomEffectsResult | FixedEffectsResult,
+    estimates: Any,
+    *,
+    parameters: Sequence[str] | None = None,
+    absent: str = "raise",
+    **reading: Any,
+) -> ModelAverage:
+    """Average each subject's parameter estimates over the models.
+
+    Parameters
+    ----------
+    result : RandomEffectsResult or FixedEffectsResult
+        The weights are each subject's attributions, or the group's posterior probabilities.
+    estimates : array, mapping, DataFrame or path
+        An array of shape (N, K) or (N, K, P); a mapping from each model to a table with a row for
+        each subject and a column for each of its parameters; or one table with the columns
+        `subject` and `model`, and one for each parameter. Labels are matched where there are any.
+    parameters : sequence of str, optional
+        The columns to average, by default all that hold numbers. For an array, their names.
+    absent : {"raise", "zero", "skip"}
+        What a missing estimate means. With "zero" the model fixes the parameter at 0, as DCM does
+        with a connection. With "skip" the average is over the models that have it.
+    **reading
+        For one table: `subject`, `model`, `where`, `sheet`, `decimal` or `encoding`, as in
+        `read_evidence`.
+
+    Returns
+    -------
+    ModelAverage
+
+    Examples
+    --------
+    >>> from rfxbms import fixed_effects
+    >>> average_parameters(fixed_effects([[0, 0]]), [[0.2, 0.6]]).values
+    array([[0.4]])
+    """
+    check_choice("absent", absent, ("raise", "zero", "skip"))
+    weights, table = _weights(result)[..., None], result.evidence
+    found = read_estimates(estimates, parameters, table, result.dropped, Request(**reading))
+    advice = (
+        'say what that means with absent= (--absent): "zero" if the model fixes it at 0, or "skip" '
+        "to average over the models that have it"
+    )
+    for name, each in found.items():
+        if (is_bad := np.isinf(each)).any():
+            raise InputError(f"parameter {name!r} is infinite for {describe_cells(table, is_bad)}")
+        if absent == "raise" and (is_bad := np.isnan(each) & (weights[..., 0] > 0)).any():
+            cells = describe_cells(table, is_bad)
+            raise InputError(f"parameter {name!r} has no estimate for {cells}; {advice}")
+
+    values = np.stack(list(found.values()), axis=-1)
+    present = weights * ~np.isnan(values)
+    weights, values = present if absent == "skip" else weights, np.nan_to_num(values)
+    with np.errstate(invalid="ignore"):
+        weights = weights / weights.sum(axis=1, keepdims=True)
+    mean = (weights * values).sum(axis=1)
+    spread = np.sqrt((weights * (values - mean[:, None]) ** 2).sum(axis=1))
+    return ModelAverage(result, tuple(found), *map(read_only, (mean, spread, present.sum(axis=1))))

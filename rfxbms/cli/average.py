@@ -1,0 +1,74 @@
+"""`rfxbms average`."""
+
+import argparse
+import functools
+from typing import Any
+
+import rfxbms
+from rfxbms.cli import arguments as shared
+from rfxbms.cli import output, reading
+
+_MOST_PLOTTED = 12
+
+
+def add_commands(commands: Any) -> None:
+    """Add the command to the parser."""
+    summary = "average each subject's parameter estimates over the models"
+    parser = commands.add_parser("average", help=summary, description=summary)
+    parser.add_argument("files", nargs="+", metavar="FILE", help="the log evidences, as for fit")
+    parser.add_argument(
+        "--estimates",
+        metavar="FILE",
+        help="a table with the columns subject and model, and one for each parameter; by default "
+        "the first FILE",
+    )
+    parser.add_argument(
+        "--parameters", type=shared.comma_list, metavar="A,B", help="the columns to average"
+    )
+    parser.add_argument(
+        "--absent",
+        choices=("raise", "zero", "skip"),
+        default="raise",
+        help="a model without an estimate counts as zero, or is skipped",
+    )
+    parser.add_argument(
+        "--fixed-effects",
+        action="store_true",
+        help="weigh by the fixed-effects posterior, and not by each subject's attributions",
+    )
+    reading.add_options(parser)
+    shared.add_analysis(parser)
+    shared.add_families(parser)
+    output.add_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _figure(result: "rfxbms.ModelAverage") -> Any:
+    from rfxbms.plots import averages, style
+    from rfxbms.plots.panels import stacked
+
+    names = result.parameters[:_MOST_PLOTTED]
+    plots = [functools.partial(averages, result, parameter=name) for name in names]
+    return stacked(plots, style.PLOT_HEIGHT + style.subjects_height(result.subjects))
+
+
+def _average(arguments: argparse.Namespace) -> Any:
+    evidence = reading.read(arguments.files, arguments)
+    families = shared.families(arguments, evidence.models)
+    if arguments.fixed_effects:
+        result: Any = rfxbms.fixed_effects(evidence, families=families, missing=arguments.missing)
+    else:
+        result = rfxbms.random_effects(evidence, families=families, **shared.analysis(arguments))
+    # The reading options describe the file of evidences.
+    options = {} if arguments.estimates else reading.keywords(arguments)
+    return rfxbms.average_parameters(
+        result,
+        arguments.estimates or arguments.files[0],
+        parameters=arguments.parameters,
+        absent=arguments.absent,
+        **options,
+    )
+
+
+def _run(arguments: argparse.Namespace) -> str:
+    return output.produce(arguments, lambda: _average(arguments), {"overview.png": _figure})

@@ -1,0 +1,111 @@
+"""`rfxbms groups` and `rfxbms conditions`."""
+
+import argparse
+from typing import Any
+
+import rfxbms
+from rfxbms.cli import arguments as shared
+from rfxbms.cli import output, reading
+from rfxbms.errors import InputError
+
+# Each one is read by itself, so a column of measurements must not pass for one of labels.
+_MOST_LEVELS = 100
+
+
+def add_commands(commands: Any) -> None:
+    """Add the two commands to the parser."""
+    summary = "whether groups of subjects have the same model frequencies"
+    groups = commands.add_parser("groups", help=summary, description=summary)
+    groups.add_argument(
+        "--by", metavar="COLUMN", help="the column of groups, in FILE or in --groups"
+    )
+    groups.add_argument("--groups", metavar="FILE", help="a table with each subject's group")
+    groups.set_defaults(run=_run_groups)
+
+    summary = "whether subjects keep their model across conditions"
+    conditions = commands.add_parser("conditions", help=summary, description=summary)
+    conditions.add_argument(
+        "--by", type=shared.comma_list, metavar="A,B", help="the columns of conditions in FILE"
+    )
+    conditions.add_argument(
+        "--across",
+        metavar="FACTOR",
+        help="test one factor of a design: a column of --by, or its number from 1 in names such as "
+        "drug,easy=FILE",
+    )
+    conditions.set_defaults(run=_run_conditions)
+    for parser, noun in ((groups, "group"), (conditions, "condition")):
+        parser.add_argument(
+            "files",
+            nargs="+",
+            metavar="[NAME=]FILE",
+            help=f"a table for each {noun}, or one for all",
+        )
+        reading.add_options(parser)
+        shared.add_analysis(parser)
+        shared.add_families(parser)
+        output.add_options(parser)
+
+
+def _read_by(columns: list[str], arguments: argparse.Namespace) -> dict[Any, Any]:
+    from rfxbms.io.request import Request
+    from rfxbms.io.splitting import combinations
+
+    if len(arguments.files) > 1:
+        raise InputError("--by splits one file; leave it out to give a file for each")
+    levels = combinations(arguments.files[0], columns, Request(**reading.keywords(arguments)))
+    if len(levels) > _MOST_LEVELS:
+        raise InputError(f"--by gives {len(levels):,} parts, and the limit is {_MOST_LEVELS}")
+    return {
+        key: reading.read(arguments.files, arguments, dict(zip(columns, key, strict=True)))
+        for key in levels
+    }
+
+
+def _settings(tables: dict[Any, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    if len(tables) < 2:
+        raise InputError("give two or more tables, or one and the column that splits it (--by)")
+    families = shared.families(arguments, next(iter(tables.values())).models)
+    return shared.analysis(arguments) | {"families": families}
+
+
+def _run_groups(arguments: argparse.Namespace) -> str:
+    from rfxbms.io.splitting import split_by_file
+
+    if arguments.groups:
+        tables = split_by_file(
+            reading.read(arguments.files, arguments), arguments.groups, arguments.by
+        )
+    elif arguments.by:
+        tables = _read_by([arguments.by], arguments)
+    else:
+        tables = reading.read_named(arguments.files, arguments)
+    return output.produce(
+        arguments,
+        lambda: rfxbms.between_groups(tables, **_settings(tables, arguments)),
+        {"overview.png": lambda result: rfxbms.plots.groups(result)},
+    )
+
+
+def _across(arguments: argparse.Namespace, num_factors: int) -> int | None:
+    from rfxbms.evidence.columns import find_name
+
+    if arguments.across is None:
+        return None
+    numbers = [str(number) for number in range(1, num_factors + 1)]
+    names = numbers if arguments.across in numbers else arguments.by or numbers
+    return find_name(arguments.across, names, "factor")
+
+
+def _run_conditions(arguments: argparse.Namespace) -> str:
+    if arguments.by:
+        tables = _read_by(arguments.by, arguments)
+    else:
+        named = reading.read_named(arguments.files, arguments)
+        tables = {tuple(shared.comma_list(name)): table for name, table in named.items()}
+    across = _across(arguments, len(next(iter(tables))))
+    return output.produce(
+        arguments,
+        lambda: rfxbms.between_conditions(tables, across=across, **_settings(tables, arguments)),
+        {"overview.png": lambda result: rfxbms.plots.overview(result)},
+    )

@@ -1,0 +1,80 @@
+"""What a command prints, and the files that `--out` writes."""
+
+import argparse
+import csv
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rfxbms import __version__
+from rfxbms.cli import arguments as shared
+from rfxbms.io.folder import check_free, staged
+
+# A file's name, and a function of the result that gives its DataFrame, text, axes or figure.
+Files = Mapping[str, Callable[[Any], Any]]
+
+_RECORD = "result.json"
+_NOT_SETTINGS = ("run", "json", "out", "force")
+
+# A spreadsheet takes a cell that starts so for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add `--json`, `--out` and `--force`."""
+    shared.add_json(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="also write tables and figures")
+    parser.add_argument("--force", action="store_true", help="overwrite files in DIR")
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _write_table(frame: Any, path: Path) -> None:
+    rows = frame.reset_index(allow_duplicates=True).map(_as_text).rename(columns=_as_text)
+    # Quotes keep a name such as "a;=1" in one cell where the semicolon is the separator.
+    rows.to_csv(path, index=False, quoting=csv.QUOTE_NONNUMERIC)
+
+
+def _write_figure(draw: Callable[[], Any], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    figure = draw().figure
+    with plt.rc_context({"pdf.fonttype": 42}):  # journals refuse the default, Type 3
+        for target in (path, path.with_suffix(".pdf")):
+            figure.savefig(target, dpi=200)
+    plt.close(figure)
+
+
+def _write(result: Any, files: Files, folder: Path) -> None:
+    for name, make in files.items():
+        if name.endswith(".png"):
+            _write_figure(lambda make=make: make(result), folder / name)  # type: ignore[misc]
+        elif name.endswith(".csv"):
+            _write_table(make(result), folder / name)
+        else:
+            (folder / name).write_text(make(result) + "\n", "utf-8")
+
+
+def produce(arguments: argparse.Namespace, compute: Callable[[], Any], files: Files) -> str:
+    """Compute a result, write its table, its record and these files, and give what to print."""
+
+    def record(result: Any) -> str:
+        settings = {k: v for k, v in vars(arguments).items() if k not in _NOT_SETTINGS}
+        about = {"version": __version__, "settings": settings, "files": names}
+        return shared.as_json(about | result.to_dict())
+
+    files = {"table.csv": lambda result: result.to_frame(), _RECORD: record, **files}
+    names = [*files, *(name.replace(".png", ".pdf") for name in files if name.endswith(".png"))]
+    if arguments.out:
+        check_free(arguments.out, names, arguments.force)
+    result = compute()
+    if arguments.out:
+        with staged(arguments.out, names, arguments.force) as stage:
+            _write(result, files, stage)
+    if arguments.json:
+        return shared.as_json(result.to_dict())
+    written = f"\n\nWrote to {arguments.out}: {', '.join(sorted(names))}" if arguments.out else ""
+    return repr(result) + written

@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+
+from rfxbms import InputError, average_parameters, fixed_effects, plots, random_effects
+from tests import oracles
+from tests.support import close, noise
+
+SUBJECTS = pd.Index([f"s{i}" for i in range(6)], name="subject")
+TABLE = pd.DataFrame(noise(6, 3), SUBJECTS, pd.Index(["rl", "wsls", "bias"], name="model"))
+VALUES = np.random.default_rng(1).random((6, 3, 2))
+WEIGHTS = oracles.brute_force(TABLE.values, 1).attribution
+FRAMES = {m: pd.DataFrame(VALUES[:, k], SUBJECTS, ["rate", "beta"]) for k, m in enumerate(TABLE)}
+LONG = pd.concat(FRAMES, names=["model"]).reset_index()
+
+
+@pytest.mark.parametrize(
+    "estimates",
+    [
+        VALUES,
+        {model: frame[::-1] for model, frame in reversed(FRAMES.items())},
+        {model: frame.reset_index()[::-1] for model, frame in FRAMES.items()},
+        {model: frame.to_dict("list") for model, frame in FRAMES.items()},
+        LONG.sample(frac=1, random_state=0),
+        LONG.set_index(["subject", "model"]),
+    ],
+)
+def test_estimates_are_weighted_by_each_subjects_attributions(estimates):
+    found = average_parameters(random_effects(TABLE), estimates, parameters=["rate", "beta"])
+    mean, square = (np.einsum("nk,nkp->np", WEIGHTS, x) for x in (VALUES, VALUES**2))
+    close(found.to_frame().loc[SUBJECTS, ["rate", "beta"]], mean, 1e-12)
+    close(found.spread, np.sqrt(square - mean**2), 1e-9)
+
+
+def test_fixed_effects_give_every_subject_the_same_weights():
+    found = average_parameters(fixed_effects(TABLE, families=list("aab")), VALUES[..., 0])
+    weights = softmax(TABLE.values.sum(axis=0) + np.log([1, 1, 2]))
+    close(found.values[:, 0], VALUES[..., 0] @ weights, 1e-12)
+    close(plots.averages(found).lines[0].get_ydata(), found.values[:, 0], 0)
+
+
+def test_the_user_says_what_an_absent_parameter_means():
+    result, estimates = random_effects(TABLE), {**FRAMES, "bias": FRAMES["bias"][["beta"]]}
+    with pytest.raises(InputError, match="'rate' has no estimate for subject 's0', model 'bias'"):
+        average_parameters(result, estimates)
+    total, inclusion = (WEIGHTS * VALUES[..., 0])[:, :2].sum(axis=1), WEIGHTS[:, :2].sum(axis=1)
+    for absent, expected in (("zero", total), ("skip", total / inclusion)):
+        found = average_parameters(result, estimates, absent=absent)
+        close(found.values[:, 0], expected, 1e-12)
+        close(found.inclusion[:, 0], inclusion, 1e-12)
+
+
+def test_dropped_subjects_do_not_shift_the_others():
+    result = random_effects(TABLE.mask(np.eye(6, 3) * np.r_[1, 0, 0] > 0), missing="drop")
+    close(
+        average_parameters(result, LONG).values,
+        (result.attribution[..., None] * VALUES[1:]).sum(1),
+        1e-12,
+    )
+    with pytest.raises(InputError, match="6 rows for 5 subjects after dropping"):
+        average_parameters(result, VALUES)
+
+
+@pytest.mark.parametrize(
+    ("table", "estimates", "message"),
+    [
+        (TABLE, LONG[LONG.subject != "s2"], "no row for subject 's2'"),
+        (TABLE, LONG[LONG.model != "rl"], "no model named 'rl'"),
+        (TABLE, pd.concat([LONG, LONG]), "more than one row"),
+        (TABLE, LONG.assign(rate=np.inf), "'rate' is infinite"),
+        (TABLE, LONG.drop(columns="model"), "column named 'model'"),
+        (TABLE, VALUES[:, :2], "shape"),
+        (TABLE.reset_index(drop=True), LONG, "have none"),
+    ],
+)
+def test_estimates_that_do_not_match_are_refused(table, estimates, message):
+    with pytest.raises(InputError, match=message):
+        average_parameters(random_effects(table), estimates)
+
+
+def test_the_command_line_reads_both_from_one_file(cli, saved):
+    fits = LONG.assign(bic=-2 * TABLE.values.T.ravel())
+    path = saved(fits.to_csv(sep=";", decimal=",", index=False))
+    words = ("average", path, "--metric", "bic", "--parameters", "Beta")
+    expected = (WEIGHTS * VALUES[..., 1]).sum(axis=1)
+    close(json.loads(cli(*words, "--json").out)["values"], expected[:, None], 1e-12)
+    assert f"beta {expected.mean():.4g}" in cli(*words).prose
+    assert "parameter 'gamma'" in cli(*words[:-1], "gamma").err

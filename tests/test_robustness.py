@@ -1,0 +1,73 @@
+import json
+
+import numpy as np
+import pytest
+
+from rfxbms import InputError, fixed_effects, plots, random_effects, robustness
+from rfxbms.analyses import robustness as module
+from tests.support import close, needs_shared, noise, published
+
+TABLE = noise(14, 3)
+
+
+def test_each_variant_is_the_analysis_that_it_names():
+    result = robustness(TABLE, prior=3, priors=[1, [1, 2, 3], 3.0])
+    found = [(each.method, each.prior.sum()) for each in result.variants]
+    assert found == [(method, total) for method in ("exact", "vb") for total in (9, 3, 6)]
+    for each in result.variants:
+        alone = random_effects(TABLE, prior=each.prior, method=each.method)
+        close(each.protected_exceedance_probability, alone.protected_exceedance_probability, 0)
+    assert len(result.to_frame()) == 3 * (6 + 14)
+
+
+@pytest.mark.parametrize("families", [None, list("aab")])
+def test_leaving_out_is_one_batch_that_equals_separate_calls(families, monkeypatch):
+    shapes, analyse = [], module.analyse
+    monkeypatch.setattr(
+        module, "analyse", lambda t, *rest: shapes.append(t.tables.shape) or analyse(t, *rest)
+    )
+    result = robustness(TABLE, families=families, priors=[], methods=[])
+    assert shapes == [(1, 14, 3), (14, 14, 3)]
+    for subject in (0, 13):
+        rest = np.delete(TABLE, subject, axis=0)
+        expected = random_effects(rest, families=families).protected_exceedance_probability
+        close(result.leave_one_out.protected_exceedance_probability[subject], expected, 1e-12)
+        expected = fixed_effects(rest, families=families).posterior_probability
+        close(result.fixed_leave_one_out.posterior_probability[subject], expected, 1e-12)
+
+
+def test_names_a_subject_who_alone_changes_the_winner():
+    result = robustness([[0, -9], [-9, 0]] * 6 + [[0, -9], [-1, 0]])
+    assert result.winner == "model1"
+    assert result.decisive_subjects == dict.fromkeys(map(str, range(1, 14, 2)), "model2")
+    assert "without subject '1' it is model2" in " ".join(repr(result).split())
+    assert plots.leave_one_out(result).lines[1].get_xdata().tolist() == list(range(0, 13, 2))
+
+
+def test_a_tie_is_no_change_of_winner():
+    result = robustness(np.zeros((14, 3)))
+    assert result.decisive_subjects == result.fixed_decisive_subjects == {}
+
+
+def test_works_where_fixed_effects_have_no_answer():
+    result = robustness([[0, -np.inf], [-np.inf, 0]] * 7)
+    assert result.fixed is result.to_dict()["fixed_decisive_subjects"] is None
+    assert "Fixed effects" not in repr(result)
+
+
+@needs_shared
+def test_spm_and_vba_priors_on_a_published_table():
+    result = robustness(published("frassle2016"), method="vb", methods=[], priors=["1/K"])
+    found = [each.protected_exceedance_probability[result.best] for each in result.variants]
+    close(found, [0.57, 0.22], 0.005)
+
+
+def test_too_many_subjects_are_refused():
+    with pytest.raises(InputError, match="at most 200,000,000"):
+        robustness(np.zeros((20_000, 2)))
+
+
+def test_the_flag(cli):
+    assert "No subject alone changes the winner" in cli("demo", "--robustness").prose
+    fields = json.loads(cli("demo", "--robustness", "--json").out)
+    assert len(fields["robustness"]["leave_one_out"]["omnibus_risk"]) == 24
