@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import calibration, scale, speed, startup
+from benchmarks import calibration, maps, scale, speed, startup
 
 BENCHMARKS = {
     function.__name__: function
@@ -18,6 +18,9 @@ BENCHMARKS = {
         startup.command_line,
         scale.million,
         scale.large_tables,
+        maps.whole_brain,
+        maps.sampled_maps,
+        maps.larger_maps,
         calibration.coverage,
     )
 }

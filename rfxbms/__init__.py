@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rfxbms.evidence.table import Evidence
     from rfxbms.frequencies import exceedance_probability, expected_frequency, likeliest_frequency
     from rfxbms.io.read import read_evidence
+    from rfxbms.maps.analysis import random_effects_maps
+    from rfxbms.maps.result import MapsResult
     from rfxbms.model import hierarchy
     from rfxbms.results.fixed import FixedEffectsResult
     from rfxbms.results.random import RandomEffectsResult
@@ -28,6 +30,7 @@ __all__ = [
     "Evidence",
     "FixedEffectsResult",
     "InputError",
+    "MapsResult",
     "RandomEffectsResult",
     "core",
     "cross_check",
@@ -38,6 +41,7 @@ __all__ = [
     "likeliest_frequency",
     "plots",
     "random_effects",
+    "random_effects_maps",
     "read_evidence",
 ]
 
@@ -51,12 +55,14 @@ _HOMES = {
     "DirichletMixture": "core.frequencies",
     "Evidence": "evidence.table",
     "FixedEffectsResult": "results.fixed",
+    "MapsResult": "maps.result",
     "RandomEffectsResult": "results.random",
     "exceedance_probability": "frequencies",
     "expected_frequency": "frequencies",
     "fixed_effects": "selection",
     "likeliest_frequency": "frequencies",
     "random_effects": "selection",
+    "random_effects_maps": "maps.analysis",
     "read_evidence": "io.read",
 }
 

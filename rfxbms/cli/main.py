@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from rfxbms import __version__
-from rfxbms.cli import fit, frequencies
+from rfxbms.cli import fit, frequencies, maps
 from rfxbms.cli.cache import keep_compiled_kernels
 from rfxbms.errors import ConvergenceWarning, InputError
 
@@ -23,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"rfxbms {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (fit, frequencies):
+    for module in (fit, frequencies, maps):
         module.add_commands(commands)
     return parser
 

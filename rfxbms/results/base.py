@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Scores this close differ by rounding alone.
-_TIE = 1e-9
+TIE = 1e-9
 
 
 class Report(NamedTuple):
@@ -70,6 +70,16 @@ def read_only(values: Any) -> Any:
     return array[()]
 
 
+def members_by_name(
+    grouping: Families | None, models: tuple[str, ...]
+) -> dict[str, tuple[str, ...]] | None:
+    """Each family's models, or None."""
+    if grouping is None:
+        return None
+    members = (tuple(models[k] for k in each) for each in grouping.members)
+    return dict(zip(grouping.names, members, strict=True))
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Result(Printable):
     """A result about the models of one table, or of a batch of tables."""
@@ -91,10 +101,7 @@ class Result(Printable):
     @property
     def families(self) -> dict[str, tuple[str, ...]] | None:
         """Each family's models, or None."""
-        if self.grouping is None:
-            return None
-        members = (tuple(self.models[k] for k in each) for each in self.grouping.members)
-        return dict(zip(self.names, members, strict=True))
+        return members_by_name(self.grouping, self.models)
 
     @property
     @abc.abstractmethod
@@ -146,13 +153,31 @@ class Result(Printable):
         count = counted(len(self.dropped), "subject")
         return f"Dropped {count} with missing values{where}: {quoted(self.dropped)}."
 
+    def _batch_axes(self) -> dict[str, np.ndarray]:
+        return dict(self.evidence.batch) or {
+            f"axis_{axis}": np.arange(size) for axis, size in enumerate(self.batch_shape)
+        }
+
+    def _dataset(self, fields: Mapping[tuple[str, ...], str], **attrs: Any) -> Any:
+        """The fields that are not None, given by the dimensions that follow the batch's."""
+        import xarray as xr
+
+        axes = self._batch_axes()
+        labels = {self.kind: self.names, f"other_{self.kind}": self.names, "subject": self.subjects}
+        arrays = {
+            name: ((*axes, *dims), values)
+            for dims, names in fields.items()
+            for name in names.split()
+            if (values := getattr(self, name)) is not None
+        }
+        coords = {dim: list(labels[dim]) for dims in fields for dim in dims}
+        return xr.Dataset(arrays, {**axes, **coords}, attrs)
+
     def _frame(self, columns: Mapping[str, np.ndarray]) -> "pd.DataFrame":
         """A row for each model of each table, from arrays of shape (..., K)."""
         import pandas as pd
 
-        axes = dict(self.evidence.batch) or {
-            f"axis_{axis}": np.arange(size) for axis, size in enumerate(self.batch_shape)
-        }
+        axes = self._batch_axes()
         models = pd.Index(self.names, name=self.kind)
         levels = [*(pd.Index(labels, name=name) for name, labels in axes.items()), models]
         index = pd.MultiIndex.from_product(levels) if axes else models
@@ -161,5 +186,5 @@ class Result(Printable):
     def _wins(self, scores: np.ndarray) -> list[str]:
         """For each model, the number of tables in which its score is the highest by itself."""
         rows = scores.reshape(-1, len(self.names))
-        leads = rows > rows.max(axis=1, keepdims=True) - _TIE
+        leads = rows > rows.max(axis=1, keepdims=True) - TIE
         return [str(count) for count in leads[leads.sum(axis=1) == 1].sum(axis=0)]

@@ -161,6 +161,16 @@ class FixedEffectsResult(Result):
             }
         )
 
+    def to_xarray(self) -> Any:
+        """An xarray Dataset, with the other dimensions and coordinates of a DataArray's batch."""
+        pairs = (self.kind, f"other_{self.kind}")
+        return self._dataset(
+            {
+                (self.kind,): "group_log_evidence posterior_probability log_posterior_probability",
+                pairs: "log_group_bayes_factor positive_evidence_count positive_evidence_ratio",
+            }
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """The group's fields, as strict JSON can hold them: NaN and the infinities become None."""
         return dict(text.plain({name: getattr(self, name) for name in _JSON_FIELDS.split()}))

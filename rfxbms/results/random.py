@@ -186,6 +186,16 @@ class RandomEffectsResult(Result):
             }
         )
 
+    def to_xarray(self) -> Any:
+        """An xarray Dataset, with the other dimensions and coordinates of a DataArray's batch."""
+        fields = {
+            (self.kind,): "expected_frequency likeliest_frequency exceedance_probability "
+            "protected_exceedance_probability standard_error alpha",
+            (): "omnibus_risk omnibus_risk_standard_error log_evidence",
+            ("subject", self.kind): "attribution",
+        }
+        return self._dataset(fields, method=self.method, converged=int(self.converged))
+
     def to_dict(self) -> dict[str, Any]:
         """Every field but `posterior`, as strict JSON can hold it: NaN becomes None."""
         fields = {name: getattr(self, name) for name in _JSON_FIELDS.split()}

@@ -30,8 +30,12 @@ def method(solution: Solution) -> str:
     """The method and its settings."""
     draws = solution.monte_carlo
     effort = f", {draws.num_draws.sum():,} draws" if draws else ""
-    what = f"{_METHODS[solution.method]}{effort}"
-    return f"Method: {solution.method} ({what}), {prior(solution.prior.counts)}"
+    return describe_method(solution.method, solution.prior.counts, effort)
+
+
+def describe_method(name: str, counts: np.ndarray, effort: str = "") -> str:
+    """A method by its name, with the prior counts."""
+    return f"Method: {name} ({_METHODS[name]}{effort}), {prior(counts)}"
 
 
 def health(solution: Solution) -> str:

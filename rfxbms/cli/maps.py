@@ -1,0 +1,67 @@
+"""`rfxbms maps`."""
+
+import argparse
+from typing import Any
+
+import rfxbms
+from rfxbms.cli import arguments as shared
+from rfxbms.cli import reading
+from rfxbms.options import METRIC_CHOICES
+
+
+def add_commands(commands: Any) -> None:
+    """Add the command to the parser."""
+    summary = "compare models at every voxel or vertex, from images of log evidence"
+    parser = commands.add_parser("maps", help=summary, description=summary)
+    parser.add_argument(
+        "images",
+        nargs="+",
+        metavar="MANIFEST",
+        help="a table with the columns subject, model and path; a quoted pattern such as "
+        "'sub-{subject}/{model}.nii'; or one 4-D image for each model",
+    )
+    group = parser.add_argument_group("reading")
+    group.add_argument("--metric", help=f"what the values are: {METRIC_CHOICES}")
+    group.add_argument("--mask", metavar="IMAGE", help="analyse only its nonzero voxels")
+    group.add_argument(
+        "--models",
+        type=shared.comma_list,
+        metavar="A,B",
+        help="the models to compare, or the names of 4-D images",
+    )
+    group.add_argument("--sum-runs", action="store_true", help="add up each subject's runs")
+    group.add_argument("--mesh", metavar="FILE", help="the geometry of GIFTI surfaces")
+
+    group = parser.add_argument_group("writing")
+    group.add_argument("--out", required=True, metavar="DIR", help="the folder for the maps")
+    group.add_argument("--force", action="store_true", help="replace the maps of an earlier run")
+    group.add_argument("--fixed-effects", action="store_true", help="add fixed-effects maps")
+    group.add_argument(
+        "--min-cluster-size",
+        type=int,
+        default=1,
+        metavar="N",
+        help="clear smaller clusters from the map of the selected model",
+    )
+    shared.add_analysis(parser)
+    shared.add_families(parser)
+    shared.add_json(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> str:
+    from rfxbms.maps.catalogue import find_images
+    from rfxbms.results import text
+
+    catalogue = find_images(reading.source(arguments.images), arguments.models)
+    options = "metric mask sum_runs mesh out force fixed_effects min_cluster_size"
+    result = rfxbms.random_effects_maps(
+        catalogue,
+        families=shared.families(arguments, catalogue.models),
+        **shared.analysis(arguments),
+        **{name: getattr(arguments, name) for name in options.split()},
+    )
+    if arguments.json:
+        return shared.as_json(result.to_dict())
+    written = f"Wrote {len(result.files)} maps, an overview and a record to {arguments.out}"
+    return text.blocks(repr(result), text.paragraph(written))

@@ -1,0 +1,1 @@
+"""Model selection at every voxel or vertex: mask, compute with the engines for tables, unmask."""
