@@ -158,7 +158,7 @@ def random_effects_maps(
     if out is not None:
         result.save(out, force)
     if shortfall:
-        where = f"{result.num_unconverged:,} of {len(positions):,} {study.space.points}"
+        where = f"{result.num_unconverged:,} of {study.space.counted(len(positions))}"
         message = f'"{method}" did not converge at {where}. At some of them, {shortfall}'
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result

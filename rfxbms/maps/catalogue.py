@@ -110,9 +110,9 @@ def _one_for_each_model(images: Any, models: tuple[str, ...]) -> list[Entry]:
 
 
 def _from_nested(images: Any, models: tuple[str, ...]) -> list[Entry]:
-    rows = _labelled(images, "subject")
-    if not any(_is_nested(row) for _, row in rows):
+    if not any(map(_is_nested, images.values() if isinstance(images, Mapping) else images)):
         return _one_for_each_model(images, models)
+    rows = _labelled(images, "subject")
     if strays := [label for label, row in rows if not _is_nested(row) or not row]:
         raise InputError(f"there is no list or mapping of images for {quoted(strays)}")
     if isinstance(images, Mapping) and models and set(models) <= set(labels(images)):

@@ -1,8 +1,8 @@
 """Run the analyses of tables over the voxels, a chunk at a time, and time the first few."""
 
 import logging
-import time
 from collections.abc import Iterator
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -138,10 +138,10 @@ def compute(stack: Stack, analysis: Analysis) -> Computed:
     run(chunks[0])
     remaining = num_voxels - len(chunks[0])
     for voxels in chunks[1:2]:
-        start = time.perf_counter()
+        start = perf_counter()
         run(voxels)
         remaining -= len(voxels)
-        _warn_if_long((time.perf_counter() - start) / len(voxels) * remaining, method, len(voxels))
+        _warn_if_long((perf_counter() - start) / len(voxels) * remaining, method, len(voxels))
     with progress_bar(f"{method}, {num_voxels:,} voxels", remaining) as advance:
         for voxels in chunks[2:]:
             run(voxels)

@@ -178,24 +178,24 @@ class MapsResult(Printable):
         return dict(text.plain(record))
 
     def _heading(self) -> list[str]:
-        points, size = self.space.points, describe_size((len(self.subjects), len(self.models)))
+        counted, size = self.space.counted, describe_size((len(self.subjects), len(self.models)))
         size += f" in {len(self.names)} families" if self.families else ""
-        lines = [f"{size}, read as {self.settings['metric']}, at {len(self.positions):,} {points}"]
+        lines = [f"{size}, read as {self.settings['metric']}, at {counted(len(self.positions))}"]
         if total := sum(self.left_out.values()):
-            lines.append(f"Left out {total:,} {points} ({describe_left_out(self.left_out)})")
+            lines.append(f"Left out {counted(total)} ({describe_left_out(self.left_out)})")
         if (counts := self.masked.get("num_subjects")) is not None:
             lines.append(f"Subjects at a {self.space.point}: from {counts.min()} to {counts.max()}")
         lines.append(wording.describe_method(self.method, self.settings["prior"]))
         if (errors := self.masked.get("standard_error")) is not None:
             lines.append(f"Largest standard error of EP: {text.probability(errors.max())}")
         if not self.converged:
-            lines.append(f"NOT CONVERGED at {self.num_unconverged:,} {points}.")
+            lines.append(f"NOT CONVERGED at {counted(self.num_unconverged)}.")
         return lines
 
     def _notes(self) -> list[str]:
-        points, smallest = self.space.points, self.settings["min_cluster_size"]
+        counted, smallest = self.space.counted, self.settings["min_cluster_size"]
         risk = text.small_probability(float(np.median(self.masked["omnibus_risk"])))
-        small = f", or the cluster has fewer than {smallest:,} {points}" if smallest > 1 else ""
+        small = f", or the cluster has fewer than {counted(smallest)}" if smallest > 1 else ""
         # A field is NaN for all models or for none, so its first row tells.
         counts = {
             f"No {self.kind} is selected at {{}}: the highest EP is tied{small}.": (
@@ -212,7 +212,7 @@ class MapsResult(Printable):
                 self.num_partly_zero
             ),
         }
-        notes = [note.format(f"{count:,} {points}") for note, count in counts.items() if count]
+        notes = [note.format(counted(count)) for note, count in counts.items() if count]
         return [wording.LEGEND, f"Median omnibus risk: {risk}", *notes]
 
     def report(self) -> Report:

@@ -37,6 +37,10 @@ class Space(abc.ABC):
         """The number of voxels or vertices."""
         return math.prod(self.shape)
 
+    def counted(self, count: int) -> str:
+        """Such as "1 voxel" or "1,200 vertices"."""
+        return f"{count:,} {self.point if count == 1 else self.points}"
+
     def unmask(self, values: np.ndarray, positions: np.ndarray, outside: float) -> np.ndarray:
         """From (..., positions) to (*shape, ...), in the same type."""
         whole = np.full((*values.shape[:-1], self.size), outside, values.dtype)

@@ -1,0 +1,229 @@
+"""Maps against the analyses of tables. Studies share one shape, since each shape compiles."""
+
+import logging
+
+import nibabel as nib
+import numpy as np
+import pytest
+import xarray as xr
+
+from rfxbms import ConvergenceWarning, fixed_effects, random_effects, random_effects_maps
+from rfxbms.errors import InputError
+from rfxbms.maps import chunks, stack
+from rfxbms.maps.selected import leaders
+from tests.support import close, noise
+
+SHAPE, N, MODELS = (5, 4, 3), 7, ("rl", "wsls", "bias")
+AFFINE = np.array([[-2, 0, 0, 90], [0, 2.5, 0, -126], [0, 0, 3, -72], [0, 0, 0, 1]])
+FIELDS = (
+    "expected_frequency",
+    "likeliest_frequency",
+    "exceedance_probability",
+    "protected_exceedance_probability",
+    "omnibus_risk",
+)
+
+
+def study(seed=0):
+    return noise(*SHAPE, N, len(MODELS), seed=seed)
+
+
+def volume(values, affine=AFFINE):
+    return nib.Nifti1Image(values, affine)
+
+
+def by_model(values, models=MODELS):
+    return {model: volume(values[..., k]) for k, model in enumerate(models)}
+
+
+def maps(values, metric="log-evidence", **options):
+    return random_effects_maps(by_model(values), metric=metric, **options)
+
+
+def assert_matches(result, expected, where=..., fields=FIELDS):
+    for field in fields:
+        close(getattr(result, field)[where], getattr(expected, field), 1e-9)
+
+
+@pytest.mark.parametrize("method", ["auto", "vb"])
+def test_a_voxel_equals_its_table(method):
+    values = (study() - 1e5).astype(np.float32)
+    result = maps(values, method=method, prior=[1, 2, 1.5])
+    assert (result.names, result.method) == (MODELS, "vb" if method == "vb" else "exact")
+    for voxel in [(0, 0, 0), (4, 1, 2), (2, 3, 1)]:
+        table = random_effects(values[voxel], method=method, prior=[1, 2, 1.5])
+        assert_matches(result, table, voxel, [*FIELDS, "alpha"] if method == "vb" else FIELDS)
+    assert (result.alpha is None) == (method == "auto")
+    assert result.standard_error is None
+
+
+def test_sampled_voxels_are_right_whatever_the_chunks_and_mask(monkeypatch):
+    values = study()
+    values[0, 0, 0] = -50
+    result, true = maps(values, method="gibbs"), random_effects(values)
+    assert 0 < result.standard_error.max() <= 0.01
+    error = np.abs(result.exceedance_probability - true.exceedance_probability)
+    assert (error <= 5 * result.standard_error + 1e-4).all()
+    assert result.selected_model[0, 0, 0] == 0
+    assert result.files["standard_error", "rl"] == "rl_se.nii.gz"
+
+    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: 5)
+    mask = noise(*SHAPE) > -99
+    part = maps(values, method="gibbs", mask=mask)
+    np.testing.assert_array_equal(
+        part.exceedance_probability[mask], result.exceedance_probability[mask]
+    )
+    other = maps(values, method="gibbs", mask=mask, seed=1)
+    assert (other.exceedance_probability[mask] != part.exceedance_probability[mask]).any()
+
+    with pytest.warns(ConvergenceWarning, match=f"at {mask.sum()} of {mask.sum()} vox") as caught:
+        short = maps(
+            values + study(1), method="gibbs", mask=mask, standard_error=2e-5, max_sweeps=1
+        )
+    assert len(caught) == 1
+    assert short.num_unconverged == (short.is_converged == 0).sum() == mask.sum()
+    assert "NOT CONVERGED" in repr(short)
+
+
+@pytest.mark.parametrize("size", [1, 7, 16])
+def test_chunks_and_mask_change_nothing(monkeypatch, size):
+    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: size)
+    mask = np.where(noise(*SHAPE) > -101, 0.5, np.nan)
+    mask[0] = 0
+    result, is_inside = maps(study(), mask=volume(mask)), mask > 0
+    np.testing.assert_array_equal(result.mask, is_inside)
+    assert_matches(result, random_effects(study()[is_inside]), is_inside)
+    assert np.isnan(result.omnibus_risk[~is_inside]).all()
+    assert result.left_out["outside_mask"] == (~is_inside).sum()
+
+
+def flawed():
+    values = study()
+    values[0, 0, 0, 2, 1] = values[0, 1, 0, :, 0] = np.nan
+    values[1, 0, 0, 3] = 0
+    values[2, 0, 0, 4, 2] = np.inf
+    values[3, 0, 0, 5] = -np.inf
+    values[4, 0, 0, 6, 0] = -np.inf
+    values[4, 1, 0, 0, 1] = 0
+    return values
+
+
+@pytest.mark.parametrize("allowance", [0, 5000, 10**9])
+@pytest.mark.parametrize("mask", [None, np.ones(SHAPE, bool)])
+def test_unusable_voxels_are_left_out_and_counted(monkeypatch, allowance, mask):
+    monkeypatch.setattr(stack, "_ALLOWANCE_BYTES", allowance)
+    result = maps(flawed(), mask=mask)
+    counts = {"outside_mask": 0, "nan": 2, "zero": 1, "infinite": 1, "impossible": 1}
+    assert result.left_out == counts
+    assert result.mask.sum() == 55
+    assert_matches(result, random_effects(flawed()[result.mask]), result.mask)
+    prose = " ".join(repr(result).split())
+    assert "Left out 5 voxels (NaN: 2; zero for every model: 1;" in prose
+    assert "At 1 voxel, a subject has exactly 0 in only some images" in prose
+
+
+def test_each_voxel_can_use_the_subjects_that_it_has():
+    result = maps(flawed(), missing="drop")
+    assert np.argwhere(~result.mask).tolist() == [[0, 1, 0]]
+    assert result.num_subjects[:, 0, 0].tolist() == [6, 6, 6, 6, 7]
+    for x, subject in enumerate([2, 3, 4, 5]):
+        table = np.delete(flawed()[x, 0, 0], subject, axis=0)
+        assert_matches(result, random_effects(table), (x, 0, 0))
+
+
+def test_an_empty_subject_is_named():
+    values = study()
+    values[..., 4, :] = 0
+    with pytest.raises(InputError, match="no voxel is left.*subject '5' has 0.*--missing drop"):
+        maps(values)
+
+
+def test_zeros_are_judged_before_the_metric_and_infinities_after():
+    bic = -2 * flawed()
+    assert maps(bic, "bic").left_out == maps(flawed()).left_out
+    assert_matches(maps(-2 * study(), "bic"), random_effects(study()))
+
+    weights = np.exp(study() + 100)
+    weights[0, 0, 0, 1], weights[1, 0, 0, 1], weights[2, 0, 0, 1, 0] = 0, 1, 0
+    result = maps(weights, "weights")
+    assert (result.left_out["zero"], result.mask.sum(), result.num_partly_zero) == (1, 59, 0)
+    with np.errstate(divide="ignore"):
+        assert_matches(result, random_effects(np.log(weights[result.mask])), result.mask)
+    with pytest.raises(InputError, match="model 'rl'.*weights cannot be negative"):
+        maps(study(), "weights")
+    with pytest.raises(InputError, match="state what the values are"):
+        maps(study(), None)
+
+
+def test_regions_are_recovered_and_small_clusters_cleared():
+    winner = np.zeros(SHAPE, int)
+    winner[3:] = 1
+    winner[0, 0, 0] = winner[0, 1, 0] = winner[1, 2, 0] = 2  # the last touches only at an edge
+    values = study() + 12 * (winner[..., None, None] == np.arange(3))
+    np.testing.assert_array_equal(maps(values).selected_model, winner + 1)
+    winner[1, 2, 0] = -1
+    np.testing.assert_array_equal(maps(values, min_cluster_size=2).selected_model, winner + 1)
+    assert maps(values, min_cluster_size=3).num_selected.tolist() == [33, 24, 0]
+
+
+@pytest.mark.parametrize("method", ["exact", "vb"])
+def test_ties_and_flat_voxels_select_no_model(method):
+    values = study()
+    values[0, 0, 0] = values[0, 0, 0, :, :1]
+    values[1, 0, 0, :, :2] = values[1, 0, 0, :, 2:] + 5
+    assert maps(values, method=method).selected_model[:2, 0, 0].tolist() == [0, 0]
+    assert maps(values, method=method, prior=[3, 1, 1]).selected_model[:2, 0, 0].tolist() == [0, 1]
+
+
+def test_a_sampled_lead_must_pass_its_noise():
+    exceedance = np.array([[0.45, 0.47, 0.08], [0.4, 0.52, 0.08]])
+    assert leaders(exceedance, np.full((2, 3), 0.01)).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("families", [None, {"learn": ["rl", "wsls"], "guess": ["bias"]}])
+def test_fixed_effects_and_families(families):
+    values = study()
+    values[0, 0, 0, [0, 1, 2], [0, 1, 2]] = -np.inf
+    values[1, 0, 0, 0, 2] = -np.inf
+    result = maps(values, fixed_effects=True, families=families, method="vb")
+    true = random_effects(values, method="vb", families=families and ["learn", "learn", "guess"])
+    assert result.names == tuple(families or MODELS)
+    close(result.protected_exceedance_probability, true.protected_exceedance_probability, 1e-9)
+    fixed = fixed_effects(values[1:], families=true.grouping)
+    close(result.posterior_probability[1:], fixed.posterior_probability, 1e-12)
+    others = np.where(np.eye(len(result.names)), np.inf, fixed.log_group_bayes_factor)
+    close(result.log_group_bayes_factor[1:], others.min(axis=-1), 1e-9)
+    assert np.isnan(result.posterior_probability[0, 0, 0]).all()
+    assert "Fixed effects are NaN at 1 voxel," in repr(result)
+
+
+def test_a_long_run_is_announced_from_a_timed_sample(monkeypatch, caplog):
+    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: 10)
+    maps(study())
+    assert not caplog.records
+    monkeypatch.setattr(chunks, "perf_counter", iter([0, 150]).__next__)
+    with caplog.at_level(logging.WARNING, "rfxbms"):
+        maps(study())
+    (message,) = caplog.messages
+    assert "about 10 minutes, judging by a sample of 10 voxels" in message
+    assert "--method vb" in message
+    assert "families" in message
+
+
+def test_a_data_array_keeps_its_other_dimensions():
+    coords = {"channel": list("abcde"), "time": [0, 0.1, 0.2, 0.3], "model": list(MODELS)}
+    values = study()[:, :, 0]
+    array = xr.DataArray(values, coords, ("channel", "time", "subject", "model"))
+    array = array.transpose("subject", "channel", "model", "time")
+    random, fixed = random_effects(array).to_xarray(), fixed_effects(array).to_xarray()
+    at, table = {"channel": "c", "time": 0.1}, values[2, 1]
+    assert random.attribution.dims == ("channel", "time", "subject", "model")
+    close(random.omnibus_risk.sel(at), random_effects(table).omnibus_risk, 1e-12)
+    close(
+        fixed.log_group_bayes_factor.sel(**at, model="rl", other_model="bias"),
+        (table[:, 0] - table[:, 2]).sum(),
+        1e-9,
+    )
+    single = random_effects(table, method="vb", families=["x", "x", "y"]).to_xarray()
+    assert single.alpha.family.values.tolist() == ["x", "y"]
+    assert (single.omnibus_risk.dims, single.method) == ((), "vb")

@@ -1,0 +1,342 @@
+"""What maps read and write."""
+
+import gzip
+import json
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from rfxbms import InputError, plots, random_effects, random_effects_maps
+from rfxbms.maps import analysis, images, output
+from rfxbms.maps.fields import FIELDS, file_names
+from tests.support import close, noise, python
+from tests.test_maps import AFFINE, MODELS, SHAPE, N, assert_matches, by_model, study, volume
+
+SUBJECTS = [f"{number:02}" for number in range(1, N + 1)]
+
+
+def read(source, **options):
+    return random_effects_maps(source, metric="log-evidence", **options)
+
+
+def write(folder, values, suffix=".nii.gz", make=volume):
+    """Save an image for each subject and model, and return their manifest."""
+    rows = []
+    for i, subject in enumerate(SUBJECTS):
+        (folder / f"sub-{subject}").mkdir(exist_ok=True)
+        for k, model in enumerate(MODELS):
+            rows.append((subject, model, f"sub-{subject}/{model}{suffix}"))
+            make(values[..., i, k]).to_filename(folder / rows[-1][2])
+    pd.DataFrame(rows, columns=["subject", "model", "path"]).to_csv(folder / "m.csv", index=False)
+    return folder / "m.csv"
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    return write(tmp_path, study())
+
+
+@pytest.fixture
+def no_overview(monkeypatch):
+    """Drawing takes most of the time of saving."""
+    monkeypatch.setattr(output, "_draw_overview", lambda _, path: path.touch())
+
+
+def test_every_form_of_input_gives_the_same_maps(manifest, tmp_path):
+    def path(subject, model):
+        return tmp_path / f"sub-{subject}" / f"{model}.nii.gz"
+
+    for model, image in by_model(study()).items():
+        image.to_filename(tmp_path / f"{model}.nii.gz")
+    frame = pd.read_csv(manifest, dtype=str)
+    sources = [
+        manifest,
+        frame.assign(path=[tmp_path / name for name in frame["path"]]),
+        path("{subject}", "{model}"),
+        {s: {m: nib.load(path(s, m)) for m in MODELS[:: (-1) ** int(s)]} for s in SUBJECTS},
+        [[str(path(s, m)) for m in MODELS] for s in SUBJECTS],
+        {s: [path(s, m) for m in MODELS] for s in SUBJECTS},
+        {m: [path(s, m) for s in SUBJECTS] for m in MODELS},
+        tmp_path / "{model}.nii.gz",
+        [tmp_path / f"{model}.nii.gz" for model in MODELS],
+    ]
+    for source in sources:
+        assert_matches(read(source, models=MODELS), random_effects(study()))
+    assert read(manifest).subjects == tuple(SUBJECTS)
+    assert read(sources[-1]).names == MODELS
+    assert read(manifest, models=["bias", "rl"], method="vb").names == ("bias", "rl")
+    with pytest.raises(InputError, match="could be subjects or models"):
+        read(sources[6])
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix"),
+    [(nib.Nifti2Image, ".nii"), (nib.Nifti1Pair, ".hdr"), (nib.Spm2AnalyzeImage, ".img")],
+)
+def test_other_formats(tmp_path, kind, suffix):
+    result = read(write(tmp_path, study(), suffix, lambda values: kind(values, AFFINE)))
+    assert_matches(result, random_effects(study()))
+    close(result.image("bor").affine, AFFINE, 1e-6)
+
+
+def test_scaled_integers_are_widened_first(tmp_path):
+    codes = np.random.default_rng(0).integers(-300, 300, (*SHAPE, N, 3), np.int16)
+    slope, intercept = np.float32(0.01), np.float32(-1e6)
+
+    def scaled(values):
+        image = volume(values)
+        image.header.set_slope_inter(slope, intercept)
+        return image
+
+    codes[0, 0, 0, 0] = 0  # a stored 0 that stands for another value
+    result = read(write(tmp_path, codes, make=scaled))
+    assert_matches(result, random_effects(codes * float(slope) + float(intercept)))
+
+
+def test_a_background_that_scaling_moves_off_zero_is_outside(tmp_path):
+    values = study()
+    values[0] = 0
+    manifest = write(tmp_path, values, make=lambda v: nib.Nifti1Image(v, AFFINE, dtype=np.int16))
+    assert nib.load(tmp_path / "sub-01/rl.nii.gz").get_fdata()[0, 0, 0] != 0
+    assert read(manifest).left_out["zero"] == 12
+
+
+def test_runs_are_summed_on_request(tmp_path):
+    write(tmp_path, study(1), "_run-1.nii")
+    write(tmp_path, study(2), "_run-2.nii")
+    pattern = tmp_path / "sub-{subject}/{model}_run-{run}.nii"
+    with pytest.raises(InputError, match="subject '01' has several images.*--sum-runs"):
+        read(pattern)
+    result = read(pattern, sum_runs=True, models=MODELS)
+    assert_matches(result, random_effects(study(1) + study(2)))
+    (tmp_path / "sub-03/rl_run-2.nii").unlink()
+    with pytest.raises(InputError, match="subject '03' needs the same runs.*'rl' has '1';"):
+        read(pattern, sum_runs=True)
+    twice = [tmp_path / "sub-01/rl_run-1.nii"] * 2
+    with pytest.raises(InputError, match="this file is listed twice"):
+        read([[twice, twice]], sum_runs=True)
+
+
+def test_one_message_lists_every_fault_before_data_are_read(manifest, tmp_path, monkeypatch):
+    monkeypatch.setattr(images.Image, "volumes", None)
+    flat = np.ones(SHAPE)
+    volume(flat, AFFINE + np.eye(4, k=3)).to_filename(tmp_path / "sub-01/rl.nii.gz")
+    volume(flat[1:]).to_filename(tmp_path / "sub-01/wsls.nii.gz")
+    volume(flat * 1j).to_filename(tmp_path / "sub-01/bias.nii.gz")
+    volume(np.ones((*SHAPE, 2))).to_filename(tmp_path / "sub-02/rl.nii.gz")
+    (tmp_path / "sub-02/wsls.nii.gz").write_text("not an image")
+    absent = [path for s in SUBJECTS[2:5] for path in (tmp_path / f"sub-{s}").iterdir()]
+    for path in absent:
+        path.unlink()
+    manifest.write_text(manifest.read_text().replace("07,bias,sub-07/bias.nii.gz\n", ""))
+    with pytest.raises(InputError) as caught:
+        read(manifest, mask=np.ones((2, 2, 2)))
+    for part in (
+        "16 faults",
+        "subject '07' has no image for model 'bias'",
+        "(subject '01', model 'rl'): its affine is [[-2.0, 0.0, 0.0, 91.0]",
+        "(subject '01', model 'wsls'): its shape is (4, 4, 3), not (5, 4, 3)",
+        "(subject '01', model 'bias'): it holds complex values",
+        "(subject '02', model 'rl'): it holds 2 volumes, not 1",
+        "(subject '02', model 'wsls'): it is damaged",
+        "(the mask): its shape is (2, 2, 2)",
+        *map(str, absent),
+    ):
+        assert part in str(caught.value)
+
+
+def test_damaged_data_are_reported_together(tmp_path):
+    manifest = write(tmp_path, noise(20, 20, 20, N, 3))
+    cut, changed = tmp_path / "sub-02/rl.nii.gz", tmp_path / "sub-05/bias.nii.gz"
+    cut.write_bytes(cut.read_bytes()[:-5000])
+    content = bytearray(gzip.compress(gzip.decompress(changed.read_bytes()), compresslevel=0))
+    content[-100] ^= 1
+    changed.write_bytes(content)
+    with pytest.raises(InputError, match=r"(?s)'02', model 'rl'.*damaged.*'05', model 'bias'.*CRC"):
+        read(manifest)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ({}, {}, "there are no images"),
+        ("one.nii", {}, "must be a manifest"),
+        ("sub-{subject}.nii", {}, "needs {model}"),
+        (by_model(study(), ["rl"]), {}, "at least 2 models"),
+        (by_model(study(), ["a", "a "]), {}, "duplicate model names"),
+        (by_model(study()[..., 0, :]), {}, "a volume for each subject"),
+        ({"a": study(), "b": study()}, {}, "ndarray in memory.*not a NIfTI"),
+        (by_model(study()), {"models": ["rl", "td"]}, "no images of model 'td'"),
+        (by_model(study()), {"mask": np.zeros(SHAPE)}, "the mask.*it is empty"),
+        (by_model(study()), {"mesh": "a.surf.gii"}, "the images are volumes"),
+        (by_model(study()), {"min_cluster_size": -1}, "min_cluster_size"),
+        (by_model(np.broadcast_to(1.0, (600, 600, 600, 2, 3))), {}, "to 134,217,728 voxels"),
+        (pd.DataFrame({"subject": [1], "model": ["a"], "path": [None]}), {}, "blank in row '1'"),
+    ],
+)
+def test_bad_input(source, options, message):
+    with pytest.raises(InputError, match=message):
+        read(source, **options)
+
+
+def test_the_command_writes_maps_in_the_space_of_the_images(cli, tmp_path):
+    def coded(values):
+        image = volume(values)
+        image.set_sform(AFFINE, "mni")
+        image.set_qform(AFFINE + np.eye(4, k=3), "scanner")
+        image.header.set_xyzt_units("mm", "sec")
+        image.header.set_intent("t test", (5,))
+        return image
+
+    values, out = study(), tmp_path / "new" / "out"
+    values[0, 0, 0] = 0
+    manifest = write(tmp_path, values, make=coded)
+    done = cli("maps", manifest, "--metric", "log-evidence", "--method", "vb", "--out", out)
+    assert (done.status, done.err) == (0, "")
+    assert "7 subjects, 3 models, read as log-evidence, at 59 voxels" in done.out
+    stems = [f"{m}_{kind}" for m in MODELS for kind in ("ef", "lf", "ep", "pxp", "alpha")]
+    names = [f"{stem}.nii.gz" for stem in (*stems, "bor", "mask", "selected-model", "converged")]
+    assert {path.name for path in out.iterdir()} == {*names, "maps.json", "overview.png"}
+    assert (out / "overview.png").read_bytes().startswith(b"\x89PNG")
+
+    record, true = json.loads((out / "maps.json").read_text()), random_effects(values, method="vb")
+    assert (record["method"], record["left_out"]["zero"]) == ("vb", 1)
+    for field, file in record["labels"][1]["files"].items():
+        image = nib.load(out / file)
+        close(image.get_fdata()[1:], getattr(true, field)[1:, ..., 1], 1e-7)
+        assert np.isnan(image.get_fdata()[0, 0, 0])
+        close(image.affine, AFFINE, 0)
+        close(image.get_qform(), AFFINE + np.eye(4, k=3), 1e-6)
+        assert (image.header["sform_code"], image.header["qform_code"]) == (4, 1)
+        assert (image.header.get_xyzt_units()[0], image.header["intent_code"]) == ("mm", 0)
+    assert nib.load(out / "mask.nii.gz").get_fdata().sum() == 59
+
+
+@pytest.mark.usefixtures("no_overview")
+def test_force_replaces_an_earlier_run_and_nothing_else(cli, manifest, saved, monkeypatch):
+    out = manifest.parent / "out"
+    words = ("maps", manifest, "--metric", "log-evidence", "--out", out, "--method", "vb")
+    assert cli(*words, "--fixed-effects").status == 0
+    mine = saved("mine", "out/mine_ep.nii.gz")
+    families = saved("model,family\nrl,learn\nwsls,learn\nbias,guess\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(analysis, "read_stack", None)
+        assert "--force" in cli(*words, "--families", families).err
+        assert "is an input" in cli(*words, "--force", "--mask", out / "mask.nii.gz").err
+    record = json.loads(cli(*words, "--families", families, "--force", "--json").out)
+    assert record["families"] == {"learn": ["rl", "wsls"], "guess": ["bias"]}
+    listed = {name for part in (record, *record["labels"]) for name in part["files"].values()}
+    assert {path.name for path in out.iterdir()} == {*listed, "maps.json", mine.name}
+
+    record["files"] |= {"a": "../sub-01/rl.nii.gz", "b": "notes.txt"}
+    saved(json.dumps(record), "out/maps.json")
+    notes = saved("mine", "out/notes.txt")
+    assert cli(*words, "--force").status == 0
+    assert notes.exists()
+    assert (out / "../sub-01/rl.nii.gz").exists()
+
+
+@pytest.mark.usefixtures("no_overview")
+def test_an_interrupted_save_leaves_the_earlier_run(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    read(by_model(study())).save(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(output, "_draw_overview", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        read(by_model(study(1), "abc")).save(tmp_path, force=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_names_cannot_leave_the_folder_or_collide():
+    names = [
+        "../x",
+        "x",
+        "a/b",
+        "a\\b",
+        "a_b",
+        "A",
+        "a",
+        "a-2",
+        "CON",
+        "con.1",
+        "bor",
+        "",
+        "..",
+        ".",
+    ]
+    names += ["model", "é", "e\u0301", "模" * 300, "模" * 301, "a\0\n", "C:x", "rl_ep", "rl", "-rf"]
+    files = list(file_names(list(FIELDS), names, ".nii.gz").values())
+    assert len({file.casefold() for file in files}) == len(files)
+    for file in files:
+        assert not set(file) & set('/\\:\0\n*?"<>|')
+        assert len(file.encode()) < 255
+        assert file[0] not in ".-"
+        assert file.split(".")[0].lower() != "con"
+
+
+def test_awkward_names_are_saved_and_drawn_as_text(tmp_path):
+    names = ("../$x_$", "A" * 200, "a" * 200)
+    result = read(by_model(study(), names), out=tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    for k, label in enumerate(json.loads((tmp_path / "out/maps.json").read_text())["labels"]):
+        assert label["name"] == names[k]
+        image = nib.load(tmp_path / "out" / label["files"]["exceedance_probability"])
+        close(image.get_fdata(), result.exceedance_probability[..., k], 1e-7)
+    figure = plots.maps_overview(result, figure=Figure())
+    assert "Protected EP of ../$x_$" in [item.get_text() for item in figure.findobj(Text)]
+    # The first axis runs to the left, so the last voxel along it is drawn first.
+    drawn = figure.axes[-2].images[0].get_array()
+    close(drawn[:, : SHAPE[0]], result.omnibus_risk[::-1, :, 0].T, 0)
+    with pytest.raises(InputError, match="takes one of the names"):
+        result.image("ep")
+    with pytest.raises(InputError, match="there is no map 'alpha'"):
+        result.image("alpha", names[0])
+
+
+def gifti(*arrays, structure="CortexLeft", intents=("none",) * N):
+    pairs = zip(arrays, intents, strict=False)
+    darrays = [nib.gifti.GiftiDataArray(array, intent) for array, intent in pairs]
+    meta = nib.gifti.GiftiMetaData(AnatomicalStructurePrimary=structure)
+    return nib.GiftiImage(darrays=darrays, meta=meta)
+
+
+def test_surfaces(tmp_path):
+    winner = np.isin(np.arange(60), [10, 11, 12, 40]).astype(int)
+    values = study().reshape(60, N, 3) + 12 * (winner[:, None, None] == np.arange(3))
+    values = values.astype(np.float32)
+    manifest = write(tmp_path, values, ".func.gii", gifti)
+    strip = np.arange(58, dtype=np.int32)[:, None] + np.arange(3, dtype=np.int32)
+    mesh = gifti(noise(60, 3).astype(np.float32), strip, intents=("pointset", "triangle"))
+    with pytest.raises(InputError, match="--mesh"):
+        read(manifest, min_cluster_size=2)
+    result = read(manifest, min_cluster_size=2, mesh=mesh, out=tmp_path / "out")
+    assert_matches(result, random_effects(values))
+    assert result.selected_model[[9, 10, 12, 40]].tolist() == [1, 2, 2, 0]
+    image = nib.load(tmp_path / "out/wsls_ep.func.gii")
+    close(image.agg_data(), result.exceedance_probability[:, 1], 1e-7)
+    assert image.meta["AnatomicalStructurePrimary"] == "CortexLeft"
+
+    stacked = read({model: gifti(*values[..., k].T) for k, model in enumerate(MODELS)})
+    assert_matches(stacked, result)
+    assert plots.maps_overview(stacked, figure=Figure()).axes[0].images[0].get_array().count() == 60
+    gifti(values[:, 0, 0], structure="CortexRight").to_filename(tmp_path / "sub-01/rl.func.gii")
+    with pytest.raises(InputError, match="subject '01'.*'CortexRight', not 'CortexLeft'"):
+        read(manifest)
+
+
+def test_only_maps_need_nibabel():
+    code = """
+import sys
+from rfxbms.cli.main import build_parser
+build_parser().format_help()
+print("numpy" in sys.modules)
+import rfxbms.plots, rfxbms.selection
+print("nibabel" in sys.modules)
+"""
+    assert python(code).split() == ["False", "False"]
