@@ -114,7 +114,7 @@ def maps_overview(result: "MapsResult", *, figure: Figure | None = None) -> Figu
 
     protected = result.masked["protected_exceedance_probability"]
     rows = [
-        (protected[k], f"Protected EP of {style.shortened(result.names[k], 70)}") for k in shown
+        (protected[k], f"Protected EP of {style.shortened(result.names[k], 48)}") for k in shown
     ]
     for row, (values, title) in enumerate([*rows, (result.masked["omnibus_risk"], "Omnibus risk")]):
         shades = draw(row + 1, values, title, cmap=_SHADES, vmin=0, vmax=1)

@@ -69,7 +69,7 @@ def of_surface(surface: "Surface") -> View:
     if surface.triangles is None:
         width = int(np.ceil(np.sqrt(6 * surface.size)))
         rows = np.pad(np.arange(surface.size), (0, -surface.size % width), constant_values=-1)
-        legend = "Vertices in the files' order, row by row; with a mesh, the surface is drawn"
+        legend = "Vertices in the files' order, as there is no mesh"
         return View(rows.reshape(-1, width)[::-1], 1, [], legend)
     coordinates = surface.coordinates.astype(float)
     low, high = coordinates.min(axis=0), coordinates.max(axis=0)
