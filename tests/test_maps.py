@@ -24,6 +24,10 @@ FIELDS = (
 )
 
 
+# A map holds the nearest float32, which for a probability is within 3e-8.
+ROUNDING = 4e-8
+
+
 def study(seed=0):
     return noise(*SHAPE, N, len(MODELS), seed=seed)
 
@@ -42,7 +46,7 @@ def maps(values, metric="log-evidence", **options):
 
 def assert_matches(result, expected, where=..., fields=FIELDS):
     for field in fields:
-        close(getattr(result, field)[where], getattr(expected, field), 1e-9)
+        close(getattr(result, field)[where], getattr(expected, field), ROUNDING)
 
 
 @pytest.mark.parametrize("method", ["auto", "vb"])
@@ -188,9 +192,9 @@ def test_fixed_effects_and_families(families):
     result = maps(values, fixed_effects=True, families=families, method="vb")
     true = random_effects(values, method="vb", families=families and ["learn", "learn", "guess"])
     assert result.names == tuple(families or MODELS)
-    close(result.protected_exceedance_probability, true.protected_exceedance_probability, 1e-9)
+    close(result.protected_exceedance_probability, true.protected_exceedance_probability, ROUNDING)
     fixed = fixed_effects(values[1:], families=true.grouping)
-    close(result.posterior_probability[1:], fixed.posterior_probability, 1e-12)
+    close(result.posterior_probability[1:], fixed.posterior_probability, ROUNDING)
     others = np.where(np.eye(len(result.names)), np.inf, fixed.log_group_bayes_factor)
     close(result.log_group_bayes_factor[1:], others.min(axis=-1), 1e-9)
     assert np.isnan(result.posterior_probability[0, 0, 0]).all()

@@ -292,7 +292,7 @@ def test_awkward_names_are_saved_and_drawn_as_text(tmp_path):
     assert "Protected EP of ../$x_$" in [item.get_text() for item in figure.findobj(Text)]
     # The first axis runs to the left, so the last voxel along it is drawn first.
     drawn = figure.axes[-2].images[0].get_array()
-    close(drawn[:, : SHAPE[0]], result.omnibus_risk[::-1, :, 0].T, 0)
+    close(drawn[:, : SHAPE[0]].astype(np.float32), result.omnibus_risk[::-1, :, 0].T, 0)
     with pytest.raises(InputError, match="takes one of the names"):
         result.image("ep")
     with pytest.raises(InputError, match="there is no map 'alpha'"):

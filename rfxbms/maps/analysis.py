@@ -104,7 +104,7 @@ def random_effects_maps(
     >>> images = {"a": nib.Nifti1Image(flat, np.eye(4)), "b": nib.Nifti1Image(flat - 9, np.eye(4))}
     >>> result = random_effects_maps(images, metric="log-evidence")
     >>> result.exceedance_probability[0, 0, 0].round(3)
-    array([0.984, 0.016])
+    array([0.984, 0.016], dtype=float32)
     """
     metric = check_metric(metric)
     check_choice("missing", missing, ("raise", "drop"))

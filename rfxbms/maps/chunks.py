@@ -12,6 +12,7 @@ from rfxbms.engines.exact import Size
 from rfxbms.engines.problem import Settings
 from rfxbms.evidence.checks import check_evidence
 from rfxbms.evidence.families import Families
+from rfxbms.maps.fields import FIELDS
 from rfxbms.maps.selected import leaders
 from rfxbms.maps.stack import Stack
 from rfxbms.runtime.devices import on_cpu
@@ -108,8 +109,8 @@ def _warn_if_long(seconds: float, method: str, sample_size: int) -> None:
         return
     wait = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
     advice = (
-        ' The quick ways are --method vb (method="vb"), which approximates, and comparing a few '
-        "families (--families) in place of many models."
+        ' The quick ways are --method vb (method="vb"), an approximation for models or for '
+        "families (--families), and comparing fewer models (--models)."
     )
     # A warning would be held back until the end by whatever records warnings.
     logging.getLogger("rfxbms").warning(
@@ -130,7 +131,9 @@ def compute(stack: Stack, analysis: Analysis) -> Computed:
         parts, shortfall = _analyse(stack, voxels, analysis)
         for field, part in parts.items():
             if field not in values:
-                values[field] = np.empty((*part.shape[:-1], num_voxels), part.dtype)
+                # The maps of the models are most of the result's memory.
+                dtype = FIELDS[field].file_type if FIELDS[field].is_per_model else part.dtype
+                values[field] = np.empty((*part.shape[:-1], num_voxels), dtype)
             values[field][..., voxels] = part
         shortfalls.append(shortfall)
 

@@ -26,7 +26,7 @@ def _whole(field: str, doc: str) -> Any:
     def unmasked(self: "MapsResult") -> Any:
         if field not in self.masked:
             return None
-        values = self.masked[field].astype(np.float64, copy=False)
+        values = self.masked[field].astype(FIELDS[field].file_type, copy=False)
         return read_only(self.space.unmask(values, self.positions, np.nan))
 
     unmasked.__doc__ = doc
@@ -37,8 +37,10 @@ def _whole(field: str, doc: str) -> Any:
 class MapsResult(Printable):
     """The posterior over the models' frequencies at every voxel, or vertex.
 
-    A map is a read-only float64 array with the shape of the images, and a last axis of length K
-    if it is per model. It is NaN outside the mask, and None if the settings do not give it.
+    A map is a read-only array with the shape of the images, and a last axis of length K if it is
+    per model. It is NaN outside the mask, and None if the settings do not give it. Maps are
+    computed in float64 and held as in their files: in float32, but for `alpha` and
+    `log_group_bayes_factor`.
 
     Attributes
     ----------
@@ -217,7 +219,7 @@ class MapsResult(Printable):
 
     def report(self) -> Report:
         def mean(field: str) -> list[str]:
-            return [text.probability(value) for value in self.masked[field].mean(axis=1)]
+            return [text.probability(row.mean(dtype=float)) for row in self.masked[field]]
 
         protected = self.masked["protected_exceedance_probability"]
         columns = {
