@@ -26,7 +26,7 @@ def _whole(field: str, doc: str) -> Any:
     def unmasked(self: "MapsResult") -> Any:
         if field not in self.masked:
             return None
-        values = self.masked[field].astype(FIELDS[field].file_type, copy=False)
+        values: np.ndarray = self.masked[field].astype(FIELDS[field].file_type, copy=False)
         return read_only(self.space.unmask(values, self.positions, np.nan))
 
     unmasked.__doc__ = doc
