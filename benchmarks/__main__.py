@@ -7,7 +7,17 @@ import sys
 
 import jax
 
-from benchmarks import accelerator, calibration, planning, reading, samplers, scale, speed, startup
+from benchmarks import (
+    accelerator,
+    calibration,
+    maps,
+    planning,
+    reading,
+    samplers,
+    scale,
+    speed,
+    startup,
+)
 
 BENCHMARKS = {
     function.__name__: function
@@ -21,6 +31,9 @@ BENCHMARKS = {
         scale.large_tables,
         samplers.cross_check,
         samplers.against_plain_nuts,
+        maps.whole_brain,
+        maps.sampled_maps,
+        maps.larger_maps,
         calibration.coverage,
         calibration.simulation_based,
         accelerator.devices,

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rfxbms.evidence.table import Evidence
     from rfxbms.frequencies import exceedance_probability, expected_frequency, likeliest_frequency
     from rfxbms.io.read import read_evidence
+    from rfxbms.maps.analysis import random_effects_maps
+    from rfxbms.maps.result import MapsResult
     from rfxbms.model import hierarchy
     from rfxbms.planning.analyses import power, sample_size
     from rfxbms.results.average import ModelAverage
@@ -43,6 +45,7 @@ __all__ = [
     "FixedEffectsResult",
     "GroupsResult",
     "InputError",
+    "MapsResult",
     "ModelAverage",
     "PowerResult",
     "RandomEffectsResult",
@@ -63,6 +66,7 @@ __all__ = [
     "plots",
     "power",
     "random_effects",
+    "random_effects_maps",
     "read_evidence",
     "robustness",
     "sample_size",
@@ -89,12 +93,14 @@ _HOMES = {
     "DirichletMixture": "core.frequencies",
     "Evidence": "evidence.table",
     "FixedEffectsResult": "results.fixed",
+    "MapsResult": "maps.result",
     "RandomEffectsResult": "results.random",
     "exceedance_probability": "frequencies",
     "expected_frequency": "frequencies",
     "fixed_effects": "selection",
     "likeliest_frequency": "frequencies",
     "random_effects": "selection",
+    "random_effects_maps": "maps.analysis",
     "read_evidence": "io.read",
     "power": "planning.analyses",
     "sample_size": "planning.analyses",

@@ -285,9 +285,12 @@ def test_failure_to_converge_is_shown(plot):
     assert "NOT CONVERGED" not in [item.get_text() for item in plot(fit()).texts]
 
 
-def test_families_are_called_families(monkeypatch):
-    monkeypatch.setattr(type(fit()), "kind", "family")
-    assert plots.frequencies(fit()).get_xlabel() == "Family frequency"
+def test_families_are_called_families():
+    families = ["b", "a", "b"]
+    result = rfxbms.random_effects(np.eye(14, 3), families=families)
+    assert plots.frequencies(result).get_xlabel() == "Family frequency"
+    widths = [bar.get_width() for bar in plots.shares(result).patches]
+    assert widths == result.share_within_family[[0, 2, 1]].tolist()
 
 
 def test_wrong_results_are_refused():

@@ -8,6 +8,7 @@ from rfxbms.plots.panels import overview
 from rfxbms.plots.planning import confusion, power, sample_size
 from rfxbms.plots.points import averages, groups, leave_one_out, robustness
 from rfxbms.plots.posterior import densities
+from rfxbms.plots.slices import maps_overview
 
 __all__ = [
     "attribution",
@@ -20,6 +21,7 @@ __all__ = [
     "frequencies",
     "groups",
     "leave_one_out",
+    "maps_overview",
     "overview",
     "power",
     "robustness",

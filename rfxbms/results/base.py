@@ -70,6 +70,16 @@ def read_only(values: Any) -> Any:
     return array[()]
 
 
+def members_by_name(
+    grouping: Families | None, models: tuple[str, ...]
+) -> dict[str, tuple[str, ...]] | None:
+    """Each family's models, or None."""
+    if grouping is None:
+        return None
+    members = (tuple(models[k] for k in each) for each in grouping.members)
+    return dict(zip(grouping.names, members, strict=True))
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Result(Printable):
     """A result about the models of one table, or of a batch of tables."""
@@ -91,10 +101,7 @@ class Result(Printable):
     @property
     def families(self) -> dict[str, tuple[str, ...]] | None:
         """Each family's models, or None."""
-        if self.grouping is None:
-            return None
-        members = (tuple(self.models[k] for k in each) for each in self.grouping.members)
-        return dict(zip(self.names, members, strict=True))
+        return members_by_name(self.grouping, self.models)
 
     @property
     @abc.abstractmethod
@@ -148,13 +155,31 @@ class Result(Printable):
         count = counted(len(self.dropped), "subject")
         return f"Dropped {count} with missing values{where}: {quoted(self.dropped)}."
 
+    def _batch_axes(self) -> dict[str, np.ndarray]:
+        return dict(self.evidence.batch) or {
+            f"axis_{axis}": np.arange(size) for axis, size in enumerate(self.batch_shape)
+        }
+
+    def _dataset(self, fields: Mapping[tuple[str, ...], str], **attrs: Any) -> Any:
+        """The fields that are not None, given by the dimensions that follow the batch's."""
+        import xarray as xr
+
+        axes = self._batch_axes()
+        labels = {self.kind: self.names, f"other_{self.kind}": self.names, "subject": self.subjects}
+        arrays = {
+            name: ((*axes, *dims), values)
+            for dims, names in fields.items()
+            for name in names.split()
+            if (values := getattr(self, name)) is not None
+        }
+        coords = {dim: list(labels[dim]) for dims in fields for dim in dims}
+        return xr.Dataset(arrays, {**axes, **coords}, attrs)
+
     def as_frame(self, columns: Mapping[str, np.ndarray]) -> "pd.DataFrame":
         """A row for each model of each table, from arrays of shape (..., K)."""
         import pandas as pd
 
-        axes = dict(self.evidence.batch) or {
-            f"axis_{axis}": np.arange(size) for axis, size in enumerate(self.batch_shape)
-        }
+        axes = self._batch_axes()
         models = pd.Index(self.names, name=self.kind)
         levels = [*(pd.Index(labels, name=name) for name, labels in axes.items()), models]
         index = pd.MultiIndex.from_product(levels) if axes else models
