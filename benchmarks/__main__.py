@@ -17,6 +17,7 @@ from benchmarks import (
     scale,
     speed,
     startup,
+    tour,
 )
 
 BENCHMARKS = {
@@ -41,6 +42,8 @@ BENCHMARKS = {
         planning.sample_size,
         planning.power_coverage,
         planning.recovery,
+        tour.functions,
+        tour.commands,
     )
 }
 
