@@ -1,12 +1,12 @@
 """Whether the posteriors and the samplers' stated errors are honest."""
 
+import itertools
+
 import numpy as np
 
 import rfxbms
 from benchmarks.measure import Row, simulate
 from tests.ranks import calibration
-
-NUM_RUNS = 400
 
 
 def hard_tables():
@@ -21,27 +21,31 @@ def hard_tables():
     yield "1,000 × 3, weak evidence, α₀ = 1/16", weak, 1 / 16
 
 
-def coverage():
+def _coverage(label, table, prior, method, num_runs):
     """Each copy of a table in a batch has its own random numbers."""
-    for label, table, prior in hard_tables():
-        truth = rfxbms.random_effects(table, prior=prior, method="exact")
-        copies = np.broadcast_to(table, (NUM_RUNS, *table.shape))
-        runs = rfxbms.random_effects(copies, prior=prior, method="gibbs")
-        best = truth.exceedance_probability.argmax()
-        scores = {
-            "EP": (runs.exceedance_probability - truth.exceedance_probability)[:, best]
-            / runs.standard_error[:, best],
-            "log evidence": (runs.log_evidence - truth.log_evidence)
-            / runs.log_evidence_standard_error,
-        }
-        covered = {name: np.mean(np.abs(score) < 1.96) for name, score in scores.items()}
-        lowest = 0.95 - 3 * np.sqrt(0.95 * 0.05 / NUM_RUNS)
-        yield Row(
-            f"`gibbs`, ±1.96 standard errors in {NUM_RUNS} runs, {label}",
-            "; ".join(f"{name} **{share:.1%}**" for name, share in covered.items()),
-            f"95% (≥ {lowest:.1%})",
-            min(covered.values()) >= lowest,
-        )
+    truth = rfxbms.random_effects(table, prior=prior, method="exact")
+    runs = rfxbms.random_effects(np.tile(table, (num_runs, 1, 1)), prior=prior, method=method)
+    best = truth.exceedance_probability.argmax()
+    scores = {
+        "EP": (runs.exceedance_probability - truth.exceedance_probability)[:, best]
+        / runs.standard_error[:, best],
+        "log evidence": (runs.log_evidence - truth.log_evidence) / runs.log_evidence_standard_error,
+    }
+    covered = {name: np.mean(np.abs(score) < 1.96) for name, score in scores.items()}
+    lowest = 0.95 - 3 * np.sqrt(0.95 * 0.05 / num_runs)
+    return Row(
+        f"`{method}`, ±1.96 standard errors in {num_runs} runs, {label}",
+        "; ".join(f"{name} **{share:.1%}**" for name, share in covered.items()),
+        f"95% (≥ {lowest:.1%})",
+        min(covered.values()) >= lowest,
+    )
+
+
+def coverage():
+    for case in hard_tables():
+        yield _coverage(*case, "gibbs", 400)
+    for case in itertools.islice(hard_tables(), 0, 4, 3):
+        yield _coverage(*case, "nuts", 80)
 
 
 def simulation_based():

@@ -70,7 +70,12 @@ EP = "protected_exceedance_probability"
 # The work, with {} for its size; the usual size; what makes the inputs; and the job.
 JOBS = [
     ("EP, {} × 6", 200_000, alpha, lambda a: rfxbms.exceedance_probability(a)),
-    ("EF and LF, {} × 6", 200_000, alpha, lambda a: (rfxbms.expected_frequency(a), rfxbms.likeliest_frequency(a))),
+    (
+        "EF and LF, {} × 6",
+        200_000,
+        alpha,
+        lambda a: (rfxbms.expected_frequency(a), rfxbms.likeliest_frequency(a)),
+    ),
     ("`cross_check`, 10^4 draws, {} × 6", 50, alpha, printed("cross_check", num_draws=10**4)),
     ("`fixed_effects`, {} × 22 × 5", 30_000, tables(22, 5), printed("fixed_effects")),
     ("`vb`, {} × 22 × 5", 30_000, tables(22, 5), fields(EP, method="vb")),
@@ -82,11 +87,21 @@ JOBS = [
     ("`exact` and intervals, {} × 24 × 3", 2_000, tables(24, 3), fields("interval")),
     ("default, {} × 26 × 6", 100, tables(26, 6), fields(EP)),
     ("`gibbs`, {} × 41 × 8", 100, tables(41, 8), fields(EP)),
-    ("`gibbs`, families and LF, {} × 41 × 8", 50, tables(41, 8), fields("likeliest_frequency", families=list("aabbbccc"))),
+    (
+        "`gibbs`, families and LF, {} × 41 × 8",
+        50,
+        tables(41, 8),
+        fields("likeliest_frequency", families=list("aabbbccc")),
+    ),
     ("printout, {} × 4", 37, table(4), printed("random_effects")),
     ("printout, {} × 12, prior 1/K", 55, table(12), printed("random_effects", prior="1/K")),
     ("printout, `nuts`, {} × 7", 33, table(7), printed("random_effects", method="nuts")),
-    ("printout, {} × 192, two families", 12, factorial, printed("random_effects", families=LEVELS[:, 0])),
+    (
+        "printout, {} × 192, two families",
+        12,
+        factorial,
+        printed("random_effects", families=LEVELS[:, 0]),
+    ),
     ("`to_arviz`, {} × 3", 44, table(3), fields("to_arviz")),
     ("`plots.overview`, {} × 3", 44, table(3), overview),
     ("`between_groups`, 4 × {} × 3", 17, named(4, 3), printed("between_groups")),
@@ -95,7 +110,7 @@ JOBS = [
     ("`average_parameters`, {} × 3", 44, table(3), average),
     ("`power`, {} × 7", 64, lambda size: (size, 7), printed("power")),
     ("`sample_size`, {} models", 2, lambda size: (size,), printed("sample_size")),
-]  # fmt: skip
+]
 
 
 def measure(number, size):

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import softmax
 
 from rfxbms.core import draws as of_draws
 from rfxbms.core import frequencies as core
@@ -20,7 +19,10 @@ from rfxbms.core.quadrature import num_nodes
 from rfxbms.draws import Draws
 from rfxbms.errors import InputError
 from rfxbms.evidence.arguments import check_alpha, real_array
-from rfxbms.runtime.batching import map_rows
+from rfxbms.runtime.batching import map_rows, power_of_two_within
+from rfxbms.runtime.devices import float64
+
+_weighted_mean = jax.jit(core.weighted_mean)
 
 
 def expected_frequency(posterior: Any) -> Any:
@@ -115,7 +117,9 @@ def _evaluate(kernel: Callable[..., Any], draws_kernel: Callable[..., Any], post
     mixture = check_mixture(posterior)
     if kernel is core.likeliest_frequency:
         return _mixture_modes(mixture)
-    return mixture_mean(mixture, over_alpha(kernel, mixture.alpha))
+    values = over_alpha(kernel, mixture.alpha)
+    with float64():
+        return np.minimum(_weighted_mean(mixture.log_weights, values), 1)  # rounding can pass 1
 
 
 def over_alpha(kernel: Callable[..., Any], alpha: np.ndarray) -> np.ndarray:
@@ -125,12 +129,6 @@ def over_alpha(kernel: Callable[..., Any], alpha: np.ndarray) -> np.ndarray:
     size = alpha.shape[-1]
     values = map_rows(kernel, (alpha.reshape(-1, size),), values_per_row=size * num_nodes(size))
     return np.asarray(values).reshape(alpha.shape)
-
-
-def mixture_mean(mixture: DirichletMixture, values: np.ndarray) -> np.ndarray:
-    """The mean of values of shape (..., C, K) over the components."""
-    weights = softmax(mixture.log_weights, axis=-1)
-    return np.asarray(np.minimum(weights[..., None, :] @ values, 1)[..., 0, :])
 
 
 def check_mixture(mixture: DirichletMixture) -> DirichletMixture:
@@ -162,5 +160,9 @@ def _mixture_modes(mixture: DirichletMixture) -> np.ndarray:
         return np.empty((*batch, num_models))
     log_weights = np.broadcast_to(mixture.log_weights, (*batch, size)).reshape(-1, size)
     alpha = np.broadcast_to(mixture.alpha, (*batch, size, num_models)).reshape(-1, size, num_models)
-    modes = map_rows(_mixture_mode, (log_weights, alpha), values_per_row=size * num_models)
+    # Sampled mixtures come in every size, and each would compile.
+    padding = ((0, 0), (0, power_of_two_within(2 * size - 1) - size))
+    log_weights = np.pad(log_weights, padding, constant_values=-np.inf)
+    alpha = np.pad(alpha, (*padding, (0, 0)), "edge")
+    modes = map_rows(_mixture_mode, (log_weights, alpha), values_per_row=alpha[0].size)
     return np.asarray(modes).reshape(*batch, num_models)

@@ -1,5 +1,6 @@
 """Slow, plain answers that share nothing with the package."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -89,3 +90,20 @@ def plain_variational(table, prior):
     fit = special.logsumexp(table + log_r, axis=1).sum()
     free_energy = fit + log_beta(alpha) - log_beta(prior) + (prior - alpha) @ log_r
     return SimpleNamespace(alpha=alpha, attribution=attribution, log_evidence=free_energy)
+
+
+def log_evidence_by_partitions(table, prior):
+    """The sum over all ways to cluster the subjects. Its cost hardly depends on K."""
+    size = len(table)
+    members = (np.arange(2**size)[:, None] >> np.arange(size)) & 1
+    peak = table.max(axis=1, keepdims=True)
+    block = np.exp(members @ (table - peak)) @ prior * special.factorial(members.sum(axis=1) - 1)
+
+    @functools.cache
+    def total(rest):
+        with_lowest = (
+            part for part in range(1, rest + 1) if part & rest == part and part & -rest & rest
+        )
+        return sum(block[part] * total(rest ^ part) for part in with_lowest) if rest else 1.0
+
+    return np.log(total(2**size - 1) / special.poch(prior.sum(), size)) + peak.sum()

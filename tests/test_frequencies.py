@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
+import rfxbms
 from rfxbms import (
     DirichletMixture,
     InputError,
@@ -196,3 +197,16 @@ def test_mixtures_take_batches_and_transformations(function):
 def test_bad_posteriors_are_refused(posterior, message):
     with pytest.raises(InputError, match=message):
         exceedance_probability(posterior)
+
+
+def test_float32_gradients_are_finite_across_mixed_scales():
+    gradient = jax.grad(lambda a: rfxbms.exceedance_probability(a)[0])(jnp.array([1e5, 1e5, 1e-3]))
+    assert np.isfinite(gradient).all()
+
+
+def test_whole_numbers_and_a_callers_strict_broadcasting():
+    expected = rfxbms.exceedance_probability([3, 2, 1])
+    close(rfxbms.core.exceedance_probability(jnp.array([3.0, 2, 1])), expected, 1e-5)
+    close(jax.jit(rfxbms.exceedance_probability)(jnp.array([3, 2, 1])), expected, 1e-5)
+    with jax.numpy_rank_promotion("raise"):
+        close(rfxbms.exceedance_probability([[3, 2, 1]] * 5)[4], expected, 1e-12)

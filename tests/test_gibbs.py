@@ -9,6 +9,7 @@ import rfxbms
 from rfxbms import ConvergenceWarning, random_effects
 from rfxbms.core.noise import open_uniform, random_bits, random_key, split
 from rfxbms.core.sampling import log_gamma_draws
+from tests import oracles
 from tests.support import close, needs_shared, noise, published, reference
 
 
@@ -109,13 +110,42 @@ def test_the_stated_errors_are_honest(table, prior, num_runs):
         assert abs(scores.std() - 1) < 4 / np.sqrt(2 * num_runs)
 
 
+def test_many_models_with_small_prior_counts():
+    levels = np.array(list(itertools.product(*map(range, (2, 2, 2, 2, 3, 4)))))
+    table = sum(noise(11, 4, scale=3, seed=seed)[:, each] for seed, each in enumerate(levels.T))
+    runs = gibbs(np.tile(table, (16, 1, 1)), families=levels[:, 0])
+    truth = oracles.log_evidence_by_partitions(table, np.full(192, 1 / 96))
+    scores = (runs.log_evidence - truth) / runs.log_evidence_standard_error
+    assert abs(scores.mean()) < 1
+    assert abs(scores).max() < 4
+    # One more subject, who is certain of the first family, weighs the evidence by its frequency.
+    certain = np.vstack([table, np.where(levels[:, 0] == 0, 0, -900)])
+    expected = np.exp(oracles.log_evidence_by_partitions(certain, np.full(192, 1 / 96)) - truth)
+    close(runs.expected_frequency[:, 0].mean(), expected, 0.003)
+
+
+@pytest.mark.parametrize(("gap", "prior"), [(-1.3, 0.01), (-1.6, 1e-4)])
+def test_a_small_prior_misses_no_peak(gap, prior):
+    table = np.tile(np.c_[-50 * (1 - np.eye(3)), np.full(3, gap)], (8, 1))
+    runs, truth = gibbs(np.tile(table, (30, 1, 1)), prior=prior), random_effects(table, prior=prior)
+    error = abs(runs.exceedance_probability - truth.exceedance_probability)
+    assert (error < 4.5 * runs.standard_error).all()
+
+
+def test_a_table_gets_the_same_draws_in_a_long_batch_as_in_a_short_one():
+    batch = noise(120, 14, 4)
+    close(gibbs(batch).exceedance_probability[:3], gibbs(batch[:3]).exceedance_probability, 1e-12)
+
+
 def test_the_seed_decides_the_result():
     first, again, other = (gibbs(noise(14, 4), seed=seed).to_dict() for seed in (5, 5, 6))
     assert first == again
     assert first["exceedance_probability"] != other["exceedance_probability"]
 
 
-def test_a_batch_draws_the_same_posterior_again():
+@pytest.mark.parametrize("most_kept", [0, 100])
+def test_a_batch_keeps_its_posterior_or_draws_it_again(monkeypatch, most_kept):
+    monkeypatch.setattr("rfxbms.engines.gibbs._MOST_KEPT", most_kept)
     batch = noise(3, 14, 4)
     batch[1, 2:9, 1] = np.nan
     result, truth = gibbs(batch, missing="drop"), random_effects(batch, missing="drop")

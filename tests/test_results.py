@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import rfxbms
 from rfxbms import InputError, fixed_effects, random_effects
 from tests.support import close, noise
 
@@ -133,3 +134,21 @@ def test_only_a_high_risk_is_explained():
 def test_an_interval_needs_a_probability():
     with pytest.raises(InputError, match="prob is 95"):
         random_effects(FRAME).interval(95)
+
+
+def test_a_tied_table_is_won_by_no_model():
+    batch = np.stack([np.zeros((14, 3)), np.tile([0, -3, -3], (14, 1))])
+    assert random_effects(batch).report().columns["tables won"] == ["1", "0", "0"]
+
+
+def test_huge_stand_ins_for_failed_fits_and_huge_priors_print():
+    result = rfxbms.fixed_effects([[0, -1e300], [0, -1e300]], prior=[1e308, 1e308])
+    assert max(map(len, repr(result).splitlines())) <= 100
+    close(result.prior, [0.5, 0.5], 0)
+
+
+def test_xarray_keeps_every_coordinate_of_the_batch():
+    coords = {"time": [0.0, 0.1], "phase": ("time", ["early", "late"]), "channel": "Cz"}
+    array = xr.DataArray(noise(2, 14, 3), coords, ("time", "subject", "model"))
+    found = random_effects(array).to_xarray().omnibus_risk
+    assert found.coords.to_dataset().identical(array[:, 0, 0].coords.to_dataset())

@@ -52,3 +52,9 @@ def test_the_frequencies_are_those_of_alpha():
     close(result.likeliest_frequency, (result.alpha - 1) / 12, 1e-12)
     close(result.exceedance_probability, oracles.scipy_exceedance(result.alpha), 1e-10)
     assert not result.standard_error.any()
+
+
+def test_short_strides_end_where_the_plain_iteration_does():
+    tables = noise(150, 14, 6, scale=1)
+    expected = [oracles.plain_variational(table, 1 / 6).alpha for table in tables]
+    close(random_effects(tables, prior="1/K", method="vb").alpha, expected, 1e-6)

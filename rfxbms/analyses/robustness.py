@@ -34,7 +34,9 @@ def _each_left_out(checked: Checked) -> Checked:
     values = np.tile(evidence.values, (size, 1, 1))
     values[np.arange(size), np.arange(size)] = np.nan
     batch = {"left_out": np.array(evidence.subjects)}
-    return check_values(dataclasses.replace(evidence, values=values, batch=batch), "drop")
+    return check_values(
+        dataclasses.replace(evidence, values=values, batch=batch, coords={}), "drop"
+    )
 
 
 def _as_list(items: Any) -> list[Any]:
@@ -82,9 +84,7 @@ def robustness(
 
     variants = {}
     for each in settings:
-        each = each._replace(
-            method=method_for(each.method, *checked.tables.shape[1:], is_single=True)
-        )
+        each = each._replace(method=method_for(each.method, *checked.tables.shape))
         for alpha in counts:
             if (each.method, alpha) not in variants:
                 variants[each.method, alpha] = analyse(checked, alpha, grouping, each)

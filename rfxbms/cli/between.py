@@ -1,6 +1,7 @@
 """`rfxbms groups` and `rfxbms conditions`."""
 
 import argparse
+import dataclasses
 from typing import Any
 
 import rfxbms
@@ -56,10 +57,13 @@ def _read_by(columns: list[str], arguments: argparse.Namespace) -> dict[Any, Any
     levels = combinations(arguments.files[0], columns, Request(**reading.keywords(arguments)))
     if len(levels) > _MOST_LEVELS:
         raise InputError(f"--by gives {len(levels):,} parts, and the limit is {_MOST_LEVELS}")
-    return {
-        key: reading.read(arguments.files, arguments, dict(zip(columns, key, strict=True)))
-        for key in levels
-    }
+    tables = {}
+    for key in levels:
+        table = reading.read(arguments.files, arguments, dict(zip(columns, key, strict=True)))
+        # The rows that this part leaves out are in the other parts.
+        left_out = tuple(note for note in table.left_out if f"{columns[0]}=" not in note)
+        tables[key] = dataclasses.replace(table, left_out=left_out)
+    return tables
 
 
 def _settings(tables: dict[Any, Any], arguments: argparse.Namespace) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def recover_counts(
 ) -> tuple[Float[Array, "draws models"], Float[Array, "subjects models"]]:
     """Draw every subject's model given each r. Return the counts, and the mean attribution."""
     study, r = Study.of(centre(log_evidence), prior), sweeps.frequencies(log_r.T)
-    return sweeps.draw_counts(key, study, r).T, sweeps.attribution_sum(study, r) / len(log_r)
+    counts = sweeps.count_models(sweeps.draw_models(key, study, r), r)
+    return counts.T, sweeps.attribution_sum(study, r) / len(log_r)
 
 
 def bridge_log_evidence(
@@ -40,19 +41,21 @@ def bridge_log_evidence(
     """
     tables = centre(log_evidence)
     study = Study.of(tables, prior.model_counts)
-    proposal = fit_proposal(pilot_counts, study)
+    chains = jnp.arange(log_r.shape[-1])
+    proposal = fit_proposal(pilot_counts, jnp.full(pilot_counts.shape[1], -1), study)
 
     def weigh(step: tuple[Array, Array]) -> tuple[Array, Array]:
         step_key, draws = step
         # A sweep's fresh draws come from the proposal, whatever its state is.
-        fresh = sweeps.sweep(step_key, study, proposal, jnp.zeros_like(draws))
-        own = sweeps.weigh(study, proposal, draws, sweeps.frequencies(draws))[1]
+        fresh = sweeps.sweep(step_key, study, proposal, jnp.zeros_like(draws), chains)
+        own = sweeps.weigh(study, proposal, draws, sweeps.frequencies(draws), chains)[1]
         return own, fresh.proposed_log_weights
 
     own, fresh = lax.map(weigh, (split(key, len(log_r)), log_r))
 
     def refine(_: Array, estimate: tuple[Array, Array]) -> tuple[Array, Array]:
-        return tallies.log_evidence(tallies.bridge_terms(own, fresh, estimate[0]))
+        sums = tallies.bridge_terms(own, fresh, estimate[0]).sum(axis=0)
+        return tallies.log_evidence(tallies.log_bridge(sums, estimate[0]))
 
     start = own.mean()
     centred, error = lax.fori_loop(0, _PIVOT_STEPS, refine, (start, start))

@@ -1,14 +1,11 @@
-"""The true posterior by sampling: the rounds of a run, and the decision to stop.
+"""The true posterior by sampling: the course of a run, and the decision to stop.
 
-A run alternates between two phases. In warm-up, each round fits the jumps again and its draws are
-thrown away. After it the jumps are fixed and the draws are tallied. If the tally shows that the
-chains still drift, or move too slowly, it is thrown away and the run goes back to warm-up, in the
-second case with twice the sweeps between draws. The run ends when its errors are small enough.
-
-Each draw is a count vector n, and adds the exact exceedance probabilities of Dir(α₀ + n).
+A run alternates between two phases. In warm-up, the jumps are fitted again after each round, whose
+draws are thrown away. After it the jumps are fixed and the draws are tallied. If the tally shows
+that the chains still drift, or move too slowly, it is thrown away and the run goes back to warm-up,
+in the second case with twice the sweeps between draws. It ends when its errors are small enough.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +15,6 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from rfxbms.core import tally as tallies
-from rfxbms.core.frequencies import exceedance_probability
 from rfxbms.core.likelihood import (
     Centred,
     LogEvidence,
@@ -27,20 +23,17 @@ from rfxbms.core.likelihood import (
     centre,
     omnibus_risk_error,
 )
-from rfxbms.core.noise import fold_in, split
+from rfxbms.core.noise import split
 from rfxbms.core.prior import Prior
 from rfxbms.core.proposal import Proposal, fit_proposal
-from rfxbms.core.quadrature import MOST_SUBJECTS_ON_SHARED_GRID, count_exceedance
-from rfxbms.core.sweep import Sweep, attribution_sum, sweep
+from rfxbms.core.rounds import DRAWS_PER_ROUND, Round, Traits, run_round
 from rfxbms.core.tally import Tally
-
-DRAWS_PER_ROUND = 8
 
 OMNIBUS_RISK_ERROR = 0.01
 
 # The log evidence must be known at least to the cap, past which its own standard error is not to
 # be trusted. The first share of the budget also goes towards a multiple of the target error.
-_EVIDENCE_ERROR_CAP = 0.25
+EVIDENCE_ERROR_CAP = 0.25
 _EVIDENCE_ERROR_RATIO = 25.0
 _EVIDENCE_BUDGET_SHARE = 0.1
 
@@ -53,9 +46,10 @@ _LONGEST_AUTOCORRELATION = 4.0
 _AUTOCORRELATION_SHARE = 0.02
 _LARGEST_DRIFT = 4.0
 
-# A model that holds no subject gains one at a rate in proportion to its prior count. Below this
-# count, a peak that no chain has found yet takes that much longer to rule out.
-_EASY_PRIOR = 1 / 16
+# A model that holds no subject gains one at a rate in proportion to its prior count, and the
+# subject can then move on to another. Where up to so many models have less than a count of 1
+# between them, a peak that no chain has found yet takes that much longer to rule out.
+_MODELS_PER_COUNT = 16
 
 
 class Goal(NamedTuple):
@@ -63,22 +57,6 @@ class Goal(NamedTuple):
 
     standard_error: float | Array
     max_sweeps: float | Array  # in each chain
-
-
-class Run(NamedTuple):
-    """All that passes from one round to the next."""
-
-    key: Array
-    counts: Array  # (draws, K, chains): the last round's
-    proposal: Proposal
-    tally: Tally
-    log_pivot: Array
-    warm_up_left: Array  # rounds
-    thinning: Array  # sweeps for each draw
-    restarts: Array
-    sweeps: Array  # in each chain
-    has_tally: Array  # whether the tally is one to keep, and holds the last round
-    is_finished: Array
 
 
 class Estimate(NamedTuple):
@@ -95,7 +73,30 @@ class Estimate(NamedTuple):
     r_hat: Array
     effective_sample_size: Array
     progress: Array  # the draws made, as a share of those that the goal needs
+    is_mixed: Array
     converged: Array
+
+
+class Run(NamedTuple):
+    """All that passes from one round to the next."""
+
+    key: Array
+    counts: Array  # (draws, K, chains): the last round's
+    proposal: Proposal
+    tally: Tally
+    log_pivot: Array
+    warm_up_left: Array  # rounds
+    thinning: Array  # sweeps for each draw
+    restarts: Array
+    sweeps: Array  # in each chain
+    has_tally: Array  # whether the tally is one to keep, and holds the last round
+    estimate: Estimate  # of that tally
+    is_finished: Array
+
+
+def _refit(counts: Array, study: Study) -> Proposal:
+    chains = jnp.tile(jnp.arange(counts.shape[-1]), len(counts))
+    return fit_proposal(tallies.side_by_side(counts), chains, study)
 
 
 def start_run(
@@ -106,77 +107,35 @@ def start_run(
     num_chains: int,
 ) -> Run:
     """Start half of the chains from the prior, and half from each subject's own evidence."""
-    study = Study.of(centre(log_evidence), prior.model_counts)
+    tables = centre(log_evidence)
+    study = Study.of(tables, prior.model_counts)
     num_subjects = len(log_evidence)
     shares = study.likelihood / study.likelihood.sum(axis=1, keepdims=True)
     own = (shares * study.present[:, None]).sum(axis=0)
     counts = jnp.tile(own[:, None] * (jnp.arange(num_chains) % 2), (DRAWS_PER_ROUND, 1, 1))
-    shapes = jax.eval_shape(lambda: fit_proposal(tallies.side_by_side(counts), study))
-    proposal = jax.tree.map(jnp.zeros_like, shapes)
-    _, tally = jax.eval_shape(
-        lambda: _round(key, counts[0], study, prior, proposal, 1, 0.0, True, False)
+    tally = tallies.empty(num_subjects, len(study.prior), len(prior.counts), num_chains)
+    zero, no = jnp.zeros((), counts.dtype), jnp.bool(False)
+    shapes = jax.eval_shape(
+        lambda: (
+            _refit(counts, study),
+            _estimate(tally, tables, prior, Goal(1.0, 1.0), zero, zero, no),
+        )
     )
+    proposal, estimate = jax.tree.map(jnp.zeros_like, shapes)
     return Run(
         key=key,
         counts=counts,
         proposal=proposal,
-        tally=jax.tree.map(jnp.zeros_like, tally),
-        log_pivot=jnp.zeros((), counts.dtype),
+        tally=tally,
+        log_pivot=zero,
         # The posterior of a larger study is narrower, and takes more fits to close in on.
-        warm_up_left=jnp.int32(max(2, (num_subjects // 32).bit_length())),
+        warm_up_left=jnp.int32(max(1, (num_subjects // 64).bit_length())),
         thinning=jnp.int32(1),
         restarts=jnp.int32(0),
         sweeps=jnp.int32(0),
-        has_tally=jnp.bool(False),
-        is_finished=jnp.bool(False),
-    )
-
-
-def _round(
-    key: Array,
-    counts: Array,
-    study: Study,
-    prior: Prior,
-    proposal: Proposal,
-    thinning: Array | int,
-    log_pivot: Array | float,
-    is_warm_up: Array | bool,
-    has_even_prior: bool,
-) -> tuple[Array, Tally]:
-    """Make one round's draws, and tally them."""
-    step = jax.jit(lambda index, n: sweep(fold_in(key, index), study, proposal, n))
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, thinning, counts))
-
-    def draw(carry: tuple[Sweep, Array], index: Array) -> tuple[tuple[Sweep, Array], Sweep]:
-        state, attribution = carry
-        first = index * thinning
-        state = lax.fori_loop(first, first + thinning, lambda i, old: step(i, old.counts), state)
-        return (state, attribution + attribution_sum(study, state.frequencies)), state
-
-    start = (blank._replace(counts=counts), jnp.zeros_like(study.likelihood))
-    (_, attribution), draws = lax.scan(draw, start, jnp.arange(DRAWS_PER_ROUND, dtype=jnp.int32))
-
-    def integrate() -> Array:
-        size = len(study.present)
-        if not has_even_prior or size > MOST_SUBJECTS_ON_SHARED_GRID:
-            each = lax.map(lambda n: exceedance_probability(prior.alpha(n.T)).T, draws.counts)
-            return each.sum(axis=0)
-        columns = prior.pooled(tallies.side_by_side(draws.counts).T).T
-        each = count_exceedance(columns, prior.counts[0], most_subjects=size)
-        return each.reshape(len(columns), DRAWS_PER_ROUND, -1).sum(axis=1)
-
-    watched = jnp.concatenate([draws.counts, draws.log_likelihood[:, None]], axis=1)
-    log_pivot = jnp.where(is_warm_up, draws.log_weight[-1].mean(), log_pivot)
-    return draws.counts, Tally(
-        length=jnp.asarray(DRAWS_PER_ROUND, counts.dtype),
-        exceedance=lax.cond(
-            is_warm_up, lambda: jnp.zeros_like(counts[: len(prior.counts)]), integrate
-        ),
-        watched=watched.sum(axis=0),
-        watched_squares=(watched**2).sum(axis=(0, 2)),
-        first_watched=watched[0].mean(axis=-1),
-        log_bridge=tallies.bridge_terms(draws.log_weight, draws.proposed_log_weights, log_pivot),
-        attribution=attribution,
+        has_tally=no,
+        estimate=estimate,
+        is_finished=no,
     )
 
 
@@ -199,7 +158,7 @@ def _estimate(
     shortfalls = jnp.array(
         [
             (error.max() / goal.standard_error) ** 2,
-            (evidence_error / jnp.minimum(evidence_goal, _EVIDENCE_ERROR_CAP)) ** 2,
+            (evidence_error / jnp.minimum(evidence_goal, EVIDENCE_ERROR_CAP)) ** 2,
             (risk_error / OMNIBUS_RISK_ERROR) ** 2,
             _FEWEST_DRAWS / goal.standard_error / num_draws,
         ]
@@ -217,6 +176,7 @@ def _estimate(
         r_hat=mixing.r_hat,
         effective_sample_size=num_draws / jnp.maximum(mixing.autocorrelation_time, 1),
         progress=1 / shortfalls.max(),
+        is_mixed=is_mixed,
         converged=is_mixed & (shortfalls.max() <= 1),
     )
 
@@ -227,33 +187,29 @@ def advance_run(
     prior: Prior,
     goal: Goal,
     *,
-    has_even_prior: bool = False,
-    num_shards: int = 1,
-    spread: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
-) -> tuple[Run, Estimate]:
-    """Do one round. The estimate means something only where the new run `has_tally`.
+    traits: Traits,
+    num_shards: int,
+    spread: Callable[[Callable[..., Any]], Callable[..., Any]],
+) -> Run:
+    """Do one round.
 
-    `has_even_prior` promises that all prior counts are equal, which makes the integrals cheaper.
     The chains are cut into shards, and `spread` may share `function(shards, rest)` among devices.
     """
     tables = centre(log_evidence)
     study = Study.of(tables, prior.model_counts)
     keys = split(run.key, 1 + num_shards)
     is_warm_up = run.warm_up_left > 0
-    proposal = lax.cond(
-        is_warm_up,
-        lambda: fit_proposal(tallies.side_by_side(run.counts), study),
-        lambda: run.proposal,
-    )
+    proposal = lax.cond(run.has_tally, lambda: run.proposal, lambda: _refit(run.counts, study))
 
-    one_round = functools.partial(_round, has_even_prior=has_even_prior)
+    def over_shards(shards: tuple[Array, Array, Array], shared: Round) -> tuple[Array, Tally]:
+        return lax.map(
+            lambda shard: run_round(shard[0], shard[1], shard[2], shared, traits), shards
+        )
 
-    def over_shards(shards: tuple[Array, Array], rest: tuple[Any, ...]) -> tuple[Array, Tally]:
-        return lax.map(lambda shard: one_round(*shard, *rest), shards)
-
-    shards = (keys[1:], jnp.stack(jnp.split(run.counts[-1], num_shards, axis=-1)))
-    rest = (study, prior, proposal, run.thinning, run.log_pivot, is_warm_up)
-    counts, latest = spread(over_shards)(shards, rest)
+    chains = jnp.arange(run.counts.shape[-1]).reshape(num_shards, -1)
+    shards = (keys[1:], jnp.stack(jnp.split(run.counts[-1], num_shards, axis=-1)), chains)
+    shared = Round(study, prior, proposal, run.thinning, run.log_pivot, is_warm_up)
+    counts, latest = spread(over_shards)(shards, shared)
     counts, latest = tallies.side_by_side(counts), tallies.join(latest)
     tally = lax.cond(run.has_tally, lambda: tallies.merge(run.tally, latest), lambda: latest)
     sweeps = run.sweeps + DRAWS_PER_ROUND * run.thinning
@@ -270,7 +226,8 @@ def advance_run(
     slows_down = restarts & (~is_drifting | (run.restarts % 3 == 2))
     has_tally = ~is_warm_up & ~restarts
 
-    memory = jnp.maximum(_EASY_PRIOR / (study.prior.min() * run.thinning), 1)
+    births = study.prior.min() * max(len(study.prior), _MODELS_PER_COUNT)
+    memory = jnp.maximum(1 / (births * run.thinning), 1)
     estimate = _estimate(tally, tables, prior, goal, sweeps, memory, is_mixed)
     return Run(
         key=keys[0],
@@ -283,5 +240,6 @@ def advance_run(
         restarts=run.restarts + restarts,
         sweeps=sweeps,
         has_tally=has_tally,
+        estimate=estimate,
         is_finished=has_tally & (estimate.converged | (sweeps >= goal.max_sweeps)),
-    ), estimate
+    )

@@ -9,6 +9,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
@@ -37,7 +38,7 @@ def split(key: Array, count: int) -> Array:
     return fold_in(key, jnp.arange(count))
 
 
-def open_uniform(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+def open_uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Uniform draws that are never 0 or 1."""
     digits = int(jnp.finfo(dtype).nmant)
     bits = random_bits(key, lax.iota(np.uint64, math.prod(shape)).reshape(shape))

@@ -9,7 +9,8 @@ joint share. The approximation is a mixture with one part for each shape that po
 - Dir(α₀ + n) with each subject at their own best model, a peak that all chains may have left;
 - a Gaussian, for the narrow ridges of correlated models in a large study.
 
-Chains are on the last axis.
+A chain's mixture leaves out the counts that it held itself. With them, its jumps would depend on
+where it stands, and that would bias the evidence. Chains are on the last axis.
 """
 
 from typing import NamedTuple
@@ -28,7 +29,9 @@ _PRECISIONS = (1.0, 0.6, 0.2, 0.0)
 _PRECISION_SHARES = (0.6, 0.2, 0.1, 0.1)
 
 _OWN_BEST_SHARE = 0.1
-_NUM_HELD_COUNTS = 43
+
+# With many models a small α₀ has many more peaks, and each held count vector covers one.
+_FEW_HELD_COUNTS, _MANY_HELD_COUNTS = 27, 507
 
 # With more models than this, a Gaussian hardly ever lands inside the simplex.
 _MOST_MODELS_FOR_GAUSSIAN = 32
@@ -39,6 +42,7 @@ class Proposal(NamedTuple):
 
     extra_counts: Array  # (components, K): the Dirichlets are Dir(α₀ + extra_counts)
     log_scales: Array  # (components,): each one's log B(α₀) / B(α₀ + extra_counts)
+    owners: Array  # (components,): the chain that held the counts, or -1
     mean: Array  # of the first few frequencies: all but the last, or none without a Gaussian
     cholesky: Array
     whitening: Array  # the inverse of cholesky
@@ -50,10 +54,14 @@ def gaussian_size(num_models: int) -> int:
     return num_models - 1 if num_models <= _MOST_MODELS_FOR_GAUSSIAN else 0
 
 
+def _num_held(num_models: int) -> int:
+    return _FEW_HELD_COUNTS if gaussian_size(num_models) else _MANY_HELD_COUNTS
+
+
 def _shares(num_models: int) -> np.ndarray:
     """The mixture's weights: the Dirichlets, then the Gaussian."""
     gaussian = 1.0 if gaussian_size(num_models) else 0.0
-    held = np.full(_NUM_HELD_COUNTS, 1 / _NUM_HELD_COUNTS)
+    held = np.full(_num_held(num_models), 1 / _num_held(num_models))
     shares = np.r_[_PRECISION_SHARES, _OWN_BEST_SHARE, held, gaussian]
     return shares / shares.sum()
 
@@ -66,8 +74,8 @@ def _similarity(likelihood: Array) -> Array:
     return (1 - jnp.eye(len(overlap), dtype=roots.dtype)) / (1 + jnp.maximum(distance, 0))
 
 
-def fit_proposal(counts: Array, study: Study) -> Proposal:
-    """Fit to counts of shape (K, draws), with the newest draws last."""
+def fit_proposal(counts: Array, chains: Array, study: Study) -> Proposal:
+    """Fit to counts of shape (K, draws), with the newest last, that these chains drew."""
     prior, similar = study.prior, _similarity(study.likelihood)
     alpha = prior[:, None] + counts
     totals = alpha.sum(axis=0)
@@ -80,7 +88,8 @@ def fit_proposal(counts: Array, study: Study) -> Proposal:
     central = jnp.array(_PRECISIONS, mean.dtype)[:, None] * precision * mean - prior
     is_best = (study.likelihood == 1) & study.present[:, None]
     own_best = (is_best / jnp.maximum(is_best.sum(axis=1, keepdims=True), 1)).sum(axis=0)
-    extra_counts = jnp.vstack([jnp.maximum(central, 0), own_best, counts[:, -_NUM_HELD_COUNTS:].T])
+    held = slice(-_num_held(len(prior)), None)
+    extra_counts = jnp.vstack([jnp.maximum(central, 0), own_best, counts[:, held].T])
 
     size = gaussian_size(len(prior))
     head, deviations = mean[:size], (means - mean[:, None])[:size]
@@ -92,6 +101,7 @@ def fit_proposal(counts: Array, study: Study) -> Proposal:
     return Proposal(
         extra_counts,
         log_beta(prior) - log_beta(prior + extra_counts),
+        jnp.pad(chains[held], (len(central) + 1, 0), constant_values=-1),
         head,
         cholesky,
         jax.scipy.linalg.solve_triangular(cholesky, jnp.eye(size, dtype=mean.dtype), lower=True),
@@ -101,15 +111,16 @@ def fit_proposal(counts: Array, study: Study) -> Proposal:
 
 def pick_pair(proposal: Proposal, uniform: Array) -> tuple[Array, Array]:
     """Two different models for each chain. The choice does not depend on the chain's state."""
-    index = jnp.searchsorted(proposal.pair_thresholds, uniform)
+    index = jnp.searchsorted(proposal.pair_thresholds, uniform, method="scan_unrolled")
     return jnp.divmod(index, proposal.extra_counts.shape[1])
 
 
-def pick_component(proposal: Proposal, uniform: Array) -> tuple[Array, Array]:
-    """For each draw, the extra counts of a Dirichlet, and whether to use the Gaussian instead."""
+def pick_component(proposal: Proposal, uniform: Array) -> tuple[Array, Array, Array]:
+    """For each draw, a Dirichlet's extra counts and owner, and whether the Gaussian replaces it."""
     thresholds = np.cumsum(_shares(proposal.extra_counts.shape[1]))[:-1]
-    index = (uniform > thresholds[:, None].astype(uniform.dtype)).sum(axis=0)
-    return proposal.extra_counts.T.at[:, index].get(mode="clip"), index == len(thresholds)
+    index = (uniform > thresholds[:, None].astype(uniform.dtype)).sum(axis=0, dtype=jnp.int32)
+    extra_counts = proposal.extra_counts.T.at[:, index].get(mode="clip")
+    return extra_counts, proposal.owners.at[index].get(mode="clip"), index == len(thresholds)
 
 
 def gaussian_draws(proposal: Proposal, normal: Array) -> Array:
@@ -118,12 +129,19 @@ def gaussian_draws(proposal: Proposal, normal: Array) -> Array:
     return jnp.vstack([head, 1 - head.sum(axis=0)])
 
 
-def log_density_over_prior(proposal: Proposal, prior: Array, log_r: Array, r: Array) -> Array:
+def log_density_over_prior(
+    proposal: Proposal, prior: Array, log_r: Array, r: Array, chains: Array
+) -> Array:
     """log q(r) / p(r). The ratio stays finite where a small α₀ sends both densities to infinity."""
     shares = _shares(len(prior)).astype(r.dtype)
     terms = jnp.matmul(proposal.extra_counts, log_r, precision="highest")
     terms += (proposal.log_scales + np.log(shares[:-1]))[:, None]
-    dirichlets = jax.nn.logsumexp(terms, axis=0)
+    terms = jnp.where(proposal.owners[:, None] == chains, -jnp.inf, terms)
+    largest = terms.max(axis=0)
+    # The `where` keeps XLA from sharing this small sum among threads, which is ten times slower.
+    dirichlets = largest + jnp.log(
+        jnp.where(terms > -jnp.inf, jnp.exp((terms - largest).astype(jnp.float32)), 0).sum(axis=0)
+    )
     if not gaussian_size(len(prior)):
         return dirichlets
     white = jnp.matmul(proposal.whitening, r[:-1] - proposal.mean[:, None], precision="highest")

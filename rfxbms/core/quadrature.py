@@ -38,9 +38,9 @@ _BEND = (0.0, 0.36, 0.0, 0.1)
 _BEND_WHEN_WIDE = (2.0, 0.86, 0.8, 0.33)
 _WIDE = 16.0
 
-# One grid of so many nodes serves every count vector of up to so many subjects, to about 1e-11.
-_SHARED_NODES = 144
-MOST_SUBJECTS_ON_SHARED_GRID = 256
+# For every count vector of up to so many subjects, one grid of so many nodes is right to 1e-10.
+_SHARED_NODES = {16: 64, 64: 80, 128: 96, 256: 144}
+MOST_SUBJECTS_ON_SHARED_GRID = max(_SHARED_NODES)
 
 
 def num_nodes(num_models: int) -> int:
@@ -161,7 +161,7 @@ def count_exceedance(
     wide enough for all, and what is left for each vector costs almost nothing, whatever K is.
     """
     num_subjects, values = counts[:, 0].sum(), jnp.arange(most_subjects + 1, dtype=counts.dtype)
-    rule = _rule(_SHARED_NODES, counts.dtype)
+    rule = _rule(min(n for most, n in _SHARED_NODES.items() if most >= most_subjects), counts.dtype)
     gammas = _Gammas.of(prior + jnp.minimum(values, num_subjects)[:, None])
     # The largest variable is at least the mean of all, and their sum is a gamma variable too.
     total = _Gammas.of((len(counts) * prior + num_subjects).reshape(1, 1))
@@ -170,5 +170,7 @@ def count_exceedance(
 
     repeats = (counts == values[:, None, None]).sum(axis=1, dtype=jnp.int32).astype(counts.dtype)
     all_below = jnp.exp(jnp.matmul(jnp.log(below), repeats, precision="highest"))
-    by_count = jnp.matmul(hazard.T * rule.weights, all_below, precision="highest")
+    # The barrier keeps the transpose out of the product, which it would make five times slower.
+    terms = lax.optimization_barrier(hazard.T * rule.weights)
+    by_count = jnp.matmul(terms, all_below, precision="highest")
     return jnp.minimum(jnp.take_along_axis(by_count, counts.astype(jnp.int32), axis=0), 1)

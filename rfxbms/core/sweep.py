@@ -15,6 +15,7 @@ from rfxbms.core import proposal as proposals
 from rfxbms.core.likelihood import Study, log_product
 from rfxbms.core.noise import fold_in, open_uniform, split
 from rfxbms.core.proposal import Proposal
+from rfxbms.core.relabel import relabel
 from rfxbms.core.sampling import log_gamma_draws, standard_normal
 
 # Subjects are taken so many at a time, so that a large study's arrays stay in the cache.
@@ -52,26 +53,30 @@ def _log_likelihood(study: Study, r: Array) -> Array:
     return lax.scan(add, jnp.zeros_like(r[0]), _in_groups(study)[0])[0]
 
 
-def draw_counts(key: Array, study: Study, r: Array) -> Array:
-    """Assign each subject by walking a uniform draw down their row, and count."""
+def draw_models(key: Array, study: Study, r: Array) -> Array:
+    """Assign each subject by walking a uniform draw down their row. An absent one gets K."""
 
-    def add(passed: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        likelihood, present, index = group
+    def assign(group: tuple[Array, Array]) -> Array:
+        likelihood, index = group
         totals = jnp.matmul(likelihood, r, precision="highest")
-        uniform = open_uniform(fold_in(key, index), totals.shape, r.dtype)
 
-        def walk(left: Array, model: tuple[Array, Array]) -> tuple[Array, Array]:
-            left -= model[0][:, None] * model[1]
-            return left, (left > 0).sum(axis=0, dtype=jnp.int32)
+        def walk(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            left = state[0] - likelihood[:, k, None] * r[k]
+            return left, state[1] + (left > 0)
 
-        start = uniform * totals * present[:, None]
-        return passed + lax.scan(walk, start, (likelihood.T[:-1], r[:-1]))[1], None
+        start = open_uniform(fold_in(key, index), totals.shape, r.dtype) * totals
+        return lax.fori_loop(
+            0, len(r) - 1, walk, (start, jnp.zeros(totals.shape, jnp.int32)), unroll=8
+        )[1]
 
-    likelihood, present = _in_groups(study)
-    passed, _ = lax.scan(
-        add, jnp.zeros_like(r[1:]), (likelihood, present, jnp.arange(len(present)))
-    )
-    return -jnp.diff(passed, axis=0, prepend=study.present.sum().astype(r.dtype), append=0)
+    groups = _in_groups(study)[0]
+    models = lax.map(assign, (groups, jnp.arange(len(groups)))).reshape(-1, r.shape[1])
+    return jnp.where(study.present[:, None], models[: len(study.present)], len(r))
+
+
+def count_models(models: Array, r: Array) -> Array:
+    """The subjects in each model, in the shape of r."""
+    return jnp.zeros_like(r).at[models, jnp.arange(r.shape[1])].add(1, mode="drop")
 
 
 def attribution_sum(study: Study, r: Array) -> Array:
@@ -85,15 +90,17 @@ def frequencies(log_r: Array) -> Array:
     return jnp.maximum(jnp.exp(log_r), jnp.finfo(log_r.dtype).tiny ** 0.9)
 
 
-def weigh(study: Study, proposal: Proposal, log_r: Array, r: Array) -> tuple[Array, Array]:
-    """The log likelihood and the log weight of each column."""
+def weigh(
+    study: Study, proposal: Proposal, log_r: Array, r: Array, chains: Array
+) -> tuple[Array, Array]:
+    """The log likelihood and the log weight of each column, for the chain that it belongs to."""
     log_likelihood = _log_likelihood(study, r)
-    log_density = proposals.log_density_over_prior(proposal, study.prior, log_r, r)
+    log_density = proposals.log_density_over_prior(proposal, study.prior, log_r, r, chains)
     return log_likelihood, log_likelihood - log_density
 
 
 def _candidates(
-    key: Array, uniform: Array, study: Study, proposal: Proposal, counts: Array
+    key: Array, uniform: Array, study: Study, proposal: Proposal, counts: Array, chains: Array
 ) -> tuple[Array, Array]:
     """log r of the Gibbs draw, its fresh split and the fresh draws, and which of those are valid.
 
@@ -102,7 +109,7 @@ def _candidates(
     num_models, num_chains = counts.shape
     pair = jnp.stack(proposals.pick_pair(proposal, uniform[0]))
     per_draw = uniform[1:].reshape(1 + proposals.gaussian_size(num_models), -1)
-    extra_counts, is_gaussian = proposals.pick_component(proposal, per_draw[0])
+    extra_counts, owners, is_gaussian = proposals.pick_component(proposal, per_draw[0])
     alpha = study.prior[:, None] + jnp.hstack([counts, extra_counts])
     gammas = log_gamma_draws(key, jnp.concatenate([alpha.ravel(), study.prior[pair].ravel()]))
     log_r = jax.nn.log_softmax(gammas[: alpha.size].reshape(alpha.shape), axis=0)
@@ -114,7 +121,7 @@ def _candidates(
     model = jnp.arange(num_models)[:, None]
     resplit = jnp.where(model == pair[0], parts[0], jnp.where(model == pair[1], parts[1], current))
 
-    is_valid = ~is_gaussian
+    is_valid = ~is_gaussian & (owners != jnp.resize(chains, owners.shape))
     if proposals.gaussian_size(num_models):
         gaussian = proposals.gaussian_draws(proposal, standard_normal(per_draw[1:]))
         is_inside = is_gaussian & (gaussian > 0).all(axis=0)
@@ -123,18 +130,27 @@ def _candidates(
     return jnp.hstack([current, resplit, fresh]), is_valid.reshape(-1, num_chains)
 
 
-def sweep(key: Array, study: Study, proposal: Proposal, counts: Array) -> Sweep:
-    """Move every chain once."""
+def sweep(
+    key: Array,
+    study: Study,
+    proposal: Proposal,
+    counts: Array,
+    chains: Array,
+    *,
+    is_sparse: bool = False,
+) -> Sweep:
+    """Move every chain once. `chains` holds their numbers."""
     num_models, num_chains = counts.shape
     per_proposal = 1 + proposals.gaussian_size(num_models)
     num_uniform = 3 + per_proposal * num_proposals(len(study.present))
-    uniform_key, gamma_key, counts_key = split(key, 3)
+    uniform_key, gamma_key, counts_key, relabel_key = split(key, 4)
     uniform = open_uniform(uniform_key, (num_uniform, num_chains), counts.dtype)
 
-    log_r, is_valid = _candidates(gamma_key, uniform[2:], study, proposal, counts)
+    log_r, is_valid = _candidates(gamma_key, uniform[2:], study, proposal, counts, chains)
     r = frequencies(log_r)
     log_likelihood, log_weights = (
-        part.reshape(-1, num_chains) for part in weigh(study, proposal, log_r, r)
+        part.reshape(-1, num_chains)
+        for part in weigh(study, proposal, log_r, r, jnp.resize(chains, r.shape[1:]))
     )
     proposed = jnp.where(is_valid, log_weights[2:], -jnp.inf)
 
@@ -147,8 +163,9 @@ def sweep(key: Array, study: Study, proposal: Proposal, counts: Array) -> Sweep:
     chosen = jnp.where(winner == 0, is_resplit, winner + 1) * num_chains + jnp.arange(num_chains)
 
     r = r[:, chosen]
+    models = draw_models(counts_key, study, r)
     return Sweep(
-        draw_counts(counts_key, study, r),
+        count_models(relabel(relabel_key, study, models) if is_sparse else models, r),
         r,
         log_likelihood.ravel()[chosen],
         log_weights.ravel()[chosen],

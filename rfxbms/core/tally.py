@@ -40,12 +40,30 @@ class Tally(NamedTuple):
     attribution: Array  # summed over the chains too
 
 
-def bridge_terms(log_weights: Array, proposed_log_weights: Array, log_pivot: Array) -> Array:
-    """The log sums for each chain, from weights (draws, chains) and (draws, proposals, chains)."""
-    numerator = jax.nn.sigmoid(proposed_log_weights - log_pivot).mean(axis=1).sum(axis=0)
-    denominator = jax.nn.sigmoid(log_pivot - log_weights).sum(axis=0)
-    tiny = jnp.finfo(numerator.dtype).tiny
-    return jnp.stack([log_pivot + jnp.log(numerator + tiny), jnp.log(denominator + tiny)])
+def empty(num_subjects: int, num_models: int, num_compared: int, num_chains: int) -> Tally:
+    """A tally of no draws."""
+    return Tally(
+        length=jnp.zeros(()),
+        exceedance=jnp.zeros((num_compared, num_chains)),
+        watched=jnp.zeros((num_models + 1, num_chains)),
+        watched_squares=jnp.zeros(num_models + 1),
+        first_watched=jnp.zeros(num_models + 1),
+        log_bridge=jnp.zeros((2, num_chains)),
+        attribution=jnp.zeros((num_subjects, num_models)),
+    )
+
+
+def bridge_terms(
+    log_weights: Array, proposed_log_weights: Array, log_pivot: Array | float
+) -> Array:
+    """Both terms, the first over c, from weights (..., chains) and (..., proposals, chains)."""
+    numerator = jax.nn.sigmoid(proposed_log_weights - log_pivot).mean(axis=-2)
+    return jnp.stack([numerator, jax.nn.sigmoid(log_pivot - log_weights)], axis=-2)
+
+
+def log_bridge(sums: Array, log_pivot: Array | float) -> Array:
+    """The logarithms of each chain's sums of those terms, which can be added across pivots."""
+    return jnp.log(sums + jnp.finfo(sums.dtype).tiny).at[0].add(log_pivot)
 
 
 def merge(earlier: Tally, later: Tally) -> Tally:

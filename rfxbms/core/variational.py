@@ -10,10 +10,9 @@ The posterior is Dir(α₀ + n). With α = α₀ + n, and counts that sum to N, 
 
 For α₀ ≥ 1/2, F is concave in exp ψ(α), so there is one fixed point, and squared extrapolation
 (SQUAREM, Varadhan & Roland 2008) finds it in a tenth of the steps. Below that there can be
-several, and the answer is the one that the plain iteration reaches.
+several, and the answer is the one that the plain iteration reaches, so strides are kept short.
 """
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,16 +31,14 @@ MAX_ITERATIONS = 1_000_000
 _STRIDE_FACTOR = 4.0
 
 
-class Iteration(enum.Enum):
-    """How to iterate. Each way is safe for priors down to its value."""
+# From this prior count up there is one fixed point.
+_CONCAVE_PRIOR = 1 / 2
 
-    EXTRAPOLATED = 1 / 2
-    PLAIN = 1 / 64  # exp ψ(α₀) stays above 1e-28, so the evidences can be exponentiated once
-    LOG_SPACE = 0.0
+# Below it, an extrapolation moves no count much further than this, and so follows the plain path.
+_CAUTIOUS_MOVE = 0.01
 
-    @classmethod
-    def fastest_for(cls, smallest_prior: float) -> "Iteration":
-        return next(way for way in cls if smallest_prior >= way.value)
+# From this prior count up exp ψ(α₀) stays above 1e-28, so the evidences can be exponentiated once.
+LEAST_PRIOR_WITHOUT_LOGS = 1 / 64
 
 
 class VariationalFit(NamedTuple):
@@ -61,14 +58,14 @@ class _Point(NamedTuple):
 _Evaluate = Callable[[Array], _Point]
 
 
-def _evaluator(tables: Centred, prior: Array, iteration: Iteration) -> _Evaluate:
+def _evaluator(tables: Centred, prior: Array, in_log_space: bool) -> _Evaluate:
     likelihood = jnp.exp(tables.log_likelihood)
 
     def evaluate(counts: Array) -> _Point:
         alpha = prior + counts
         factor, exponent = exp_digamma(alpha)
         digamma = jnp.log(factor) + exponent
-        if iteration is Iteration.LOG_SPACE:
+        if in_log_space:
             scores = tables.log_likelihood + digamma
             log_totals = jnp.where(tables.present, jax.nn.logsumexp(scores, axis=1), 0)
             shares = jnp.exp(scores - log_totals[:, None])
@@ -84,11 +81,14 @@ def _evaluator(tables: Centred, prior: Array, iteration: Iteration) -> _Evaluate
     return evaluate
 
 
-def _extrapolate(evaluate: _Evaluate, point: _Point, longest: Array) -> tuple[_Point, Array]:
+def _extrapolate(
+    evaluate: _Evaluate, point: _Point, longest: Array, furthest: Array
+) -> tuple[_Point, Array]:
     """One cycle of SQUAREM. A stride that lowers the free energy is refused, and shortened."""
     step = point.next_counts - point.counts
     bend = evaluate(point.next_counts).next_counts - point.next_counts - step
     bend_size = (bend**2).sum(axis=0) + jnp.finfo(bend.dtype).tiny
+    longest = jnp.clip(furthest / jnp.abs(step).max(axis=0), 1, longest)
     stride = jnp.clip(jnp.sqrt((step**2).sum(axis=0) / bend_size), 1, longest)
     guess = jnp.maximum(point.counts + 2 * stride * step + stride**2 * bend, 0)
     landed = evaluate(evaluate(guess).next_counts)
@@ -109,28 +109,26 @@ def variational_posterior(
     prior: Float[Array, " models"],
     null_frequencies: Float[Array, " models"] | None = None,
     *,
-    iteration: Iteration = Iteration.LOG_SPACE,
+    in_log_space: bool = True,
 ) -> VariationalFit:
     """Iterate each table to its fixed point. A table's result does not depend on the others."""
     tables = centre(log_evidence)
     column = jnp.expand_dims(prior, range(1, log_evidence.ndim - 1))
-    evaluate = _evaluator(tables, column, iteration)
+    evaluate = _evaluator(tables, column, in_log_space)
     size = tables.present.sum(axis=0).astype(log_evidence.dtype)
     # With weak evidence the distance to the fixed point is up to N² steps. The second term is
     # the rounding error of the counts, below which a step cannot fall.
     rounding = jnp.finfo(size.dtype).eps * size * (16 + jnp.sqrt(size))
     tolerance = jnp.maximum(1e-7 / (size + 1) ** 2, rounding)
 
+    furthest = jnp.where(prior.min() < _CONCAVE_PRIOR, _CAUTIOUS_MOVE, jnp.inf)
+
     def is_moving(point: _Point) -> Array:
         return jnp.abs(point.next_counts - point.counts).max(axis=0) > tolerance
 
     def advance(state: tuple[_Point, Array, Array]) -> tuple[_Point, Array, Array]:
         point, longest, count = state
-        if iteration is Iteration.EXTRAPOLATED:
-            moved, longest = _extrapolate(evaluate, point, longest)
-        else:
-            # Leaving the free energy out of the loop lets the compiler drop its cost.
-            moved = evaluate(point.next_counts)._replace(free_energy=point.free_energy)
+        moved, longest = _extrapolate(evaluate, point, longest, furthest)
         return _select(is_moving(point), moved, point), longest, count + 1
 
     start = evaluate(jnp.zeros_like(tables.log_likelihood[0]))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +13,7 @@ from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.prior import Prior
 from rfxbms.core.tally import NUM_GROUPS
 from rfxbms.engines.problem import Problem
-from rfxbms.engines.solution import Chains, Solution, draw_log_frequencies
-from rfxbms.errors import InputError
+from rfxbms.engines.solution import Chains, Solution, distinct_counts, draw_log_frequencies
 from rfxbms.frequencies import over_alpha
 from rfxbms.runtime.batching import map_rows, padded_size
 
@@ -38,11 +36,11 @@ class Size(NamedTuple):
 
 LIMIT = Size(models=256, values=3e7, operations=4e9)
 
-# Up to here the recursion is about as fast as sampling, or faster.
-AFFORDABLE = Size(models=64, values=2e6, operations=1e8)
-
-# Up to here, for one table, it takes less time than the sampler does to compile.
+# Up to here, for a whole batch, the recursion takes less time than the sampler does to compile.
 AFFORDABLE_ONCE = Size(models=64, values=5e6, operations=1e9)
+
+# Up to here, for each table, it is about as fast as sampling, or faster.
+CHEAP_OPERATIONS = 2e7
 
 # Past this, for a whole batch, a compile costs less than working on padding.
 _WORTH_PADDING = Size(models=LIMIT.models, values=5e6, operations=3e8)
@@ -72,16 +70,6 @@ class _Plan(NamedTuple):
         )
 
 
-def _distinct(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows, and each row's place among them. `np.unique` is slow along an axis."""
-    place = np.zeros(len(counts), int)
-    for column in counts.T[:-1].astype(int):
-        _, first, place = np.unique(
-            place * (column.max() + 1) + column, return_index=True, return_inverse=True
-        )
-    return counts[first], place
-
-
 @functools.lru_cache(maxsize=8)
 def _plan(
     num_subjects: int, size: int, prior_counts: tuple[float, ...], families: tuple[int, ...] | None
@@ -89,7 +77,7 @@ def _plan(
     prior = Prior(np.array(prior_counts), families and np.eye(len(prior_counts))[:, families])
     num_models = len(prior.model_counts)
     counts = kernels.count_vectors(num_subjects, num_models)
-    distinct, components = _distinct(prior.pooled(counts)) if families else (counts, None)
+    distinct, components = distinct_counts(prior.pooled(counts)) if families else (counts, None)
     alpha = distinct + prior.counts
     alpha.flags.writeable = False
     exceedance = over_alpha(core.exceedance_probability, alpha)
@@ -151,13 +139,7 @@ class ExactSolution(Solution):
 
 def solve(problem: Problem) -> ExactSolution:
     """Run the recursion for every table."""
-    num_tables, num_subjects, num_models = problem.tables.shape
-    if not Size.of(num_subjects, num_models).is_within(LIMIT):
-        digits = math.log10(kernels.num_states(num_subjects, num_models))
-        raise InputError(
-            f"{num_subjects} subjects and {num_models} models, with 10^{digits:.1f} count vectors, "
-            'are past the size limit of "exact"; method "gibbs" samples the same posterior'
-        )
+    num_tables, _, num_models = problem.tables.shape
     plan = _plan_for(problem)
     means, log_evidence = plan.run(kernels.exact_means, problem.tables, plan.statistics)
     np.minimum(means, 1, out=means)  # rounding can pass 1

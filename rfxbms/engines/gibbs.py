@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from rfxbms.core import gibbs as kernels
 from rfxbms.core.noise import fold_in, random_key
 from rfxbms.core.prior import Prior
+from rfxbms.core.rounds import Traits
 from rfxbms.core.tally import NUM_GROUPS
 from rfxbms.engines.problem import Problem, Settings
 from rfxbms.engines.solution import (
@@ -41,6 +41,12 @@ _ACCELERATOR_CELLS = 2**25
 _MOST_ACCELERATOR_CHAINS = 1024
 _MOST_ACCELERATOR_TABLES = 1024
 
+# On a CPU, a long batch of small tables hides the cost of a call behind so many of them.
+_CPU_TABLES, _LONG_BATCH, _SMALL_TABLE = 16, 100, 5_000
+
+# The draws of a batch are kept if tables × models is at most this, and otherwise drawn again.
+_MOST_KEPT = 20_000
+
 # Independent draws reach any standard error e within 1 / (4 e²). The default budget is a multiple
 # of that: as large as so many operations pay for, within these bounds.
 _BUDGET_OPERATIONS = 2e6
@@ -53,7 +59,7 @@ class _Plan(NamedTuple):
     seed: int
     goal: kernels.Goal
     num_chains: int
-    group_size: int  # the tables that run side by side
+    group_size: int  # the tables in one call
 
 
 def _plan_for(problem: Problem, settings: Settings) -> _Plan:
@@ -67,7 +73,10 @@ def _plan_for(problem: Problem, settings: Settings) -> _Plan:
     else:
         num_chains = _FEWEST_CHAINS
         enough = power_of_two_within(2 * num_tables - 1)
-        per_device = 1 if on_cpu() else min(fit // num_chains, _MOST_ACCELERATOR_TABLES, enough)
+        per_device = min(fit // num_chains, _MOST_ACCELERATOR_TABLES, enough)
+        if on_cpu():
+            is_long = num_tables >= _LONG_BATCH and tables[0].size <= _SMALL_TABLE
+            per_device = _CPU_TABLES if is_long else 1
         group_size = per_device * len(devices())
     max_sweeps = settings.max_sweeps
     if max_sweeps is None:
@@ -81,7 +90,10 @@ def _plan_for(problem: Problem, settings: Settings) -> _Plan:
 
 @functools.cache
 def _compiled(
-    num_chains: int, has_even_prior: bool, shares_chains: bool, targets: tuple[Any, ...]
+    num_chains: int,
+    traits: Traits,
+    shares_chains: bool,
+    targets: tuple[Any, ...],
 ) -> tuple[Callable[..., Any], ...]:
     """The two steps of a run. The devices share the chains of one table, or a group's tables."""
     by_chain, by_table = (targets, targets[:1]) if shares_chains else (targets[:1], targets)
@@ -90,20 +102,16 @@ def _compiled(
         key = fold_in(random_key(seed), stream)
         return kernels.start_run(key, table, prior, num_chains=num_chains)
 
-    def advance_run(*arguments: Any) -> tuple[kernels.Run, kernels.Estimate]:
-        return kernels.advance_run(
-            *arguments,
-            has_even_prior=has_even_prior,
-            num_shards=len(by_chain),
-            spread=functools.partial(across, by_chain),
+    def advance_run(
+        run: kernels.Run, table: Array, prior: Prior, goal: kernels.Goal
+    ) -> kernels.Run:
+        spread = functools.partial(across, by_chain)
+        advance = functools.partial(
+            kernels.advance_run, traits=traits, num_shards=len(by_chain), spread=spread
         )
+        return lax.cond(run.is_finished, lambda: run, lambda: advance(run, table, prior, goal))
 
     return over_group(start_run, by_table), over_group(advance_run, by_table)
-
-
-class _Outcome(NamedTuple):
-    estimate: kernels.Estimate  # with a leading axis of one row
-    counts: np.ndarray | None  # (chains, draws, K)
 
 
 def _sample_group(
@@ -112,55 +120,48 @@ def _sample_group(
     plan: _Plan,
     keeps_counts: bool,
     advance_bar: Callable[[float], object],
-) -> list[_Outcome]:
-    """Run some of the tables side by side. Each one's outcome is taken when it finishes."""
+) -> tuple[kernels.Estimate, list[np.ndarray]]:
+    """Run some tables to their end. Give their estimates, and each one's (chains, draws, K)."""
     tables, prior, _ = problem
-    has_even_prior = bool(np.ptp(prior.counts) == 0)
-    start, advance = _compiled(plan.num_chains, has_even_prior, problem.is_single, devices())
+    start, advance = _compiled(plan.num_chains, Traits.of(prior), problem.is_single, devices())
     padded = pad_rows(indices, plan.group_size)
     group = pad_subjects(tables[padded], padded_size(tables.shape[1]))
     run = start((problem.stream(padded), group), (prior, plan.seed))
 
-    outcomes: dict[int, _Outcome] = {}
     rounds: list[list[np.ndarray]] = [[] for _ in indices]
-    count_type = np.min_scalar_type(tables.shape[1])
-    shown = 0.0
-    while len(outcomes) < len(indices):
-        run, estimate = advance((run, group), (prior, plan.goal))
-        has_tally, is_finished = np.asarray(run.has_tally), np.asarray(run.is_finished)
-        for row in set(range(len(indices))) - outcomes.keys():
-            if keeps_counts and has_tally[row]:
-                rounds[row].append(np.asarray(run.counts)[row].astype(count_type))
-            else:
+    is_running, shown = np.ones(len(indices), bool), 0.0
+    while is_running.any():
+        run = advance((run, group), (prior, plan.goal))
+        has_tally = np.asarray(run.has_tally)[: len(indices)]
+        for row in np.flatnonzero(is_running & keeps_counts):
+            rounds[row].append(
+                np.asarray(run.counts)[row].astype(np.min_scalar_type(group.shape[1]))
+            )
+            if not has_tally[row]:
                 rounds[row].clear()
-            if is_finished[row]:
-                counts = np.concatenate(rounds[row]).transpose(2, 0, 1) if keeps_counts else None
-                mine = jax.tree.map(lambda part, row=row: np.asarray(part)[[row]], estimate)
-                outcomes[row] = _Outcome(mine, counts)
-        progress = np.where(has_tally, np.minimum(np.asarray(estimate.progress), 1), 0)
-        done = len(indices) if len(outcomes) == len(indices) else progress[: len(indices)].sum()
+        is_running = ~np.asarray(run.is_finished)[: len(indices)]
+        progress = np.asarray(run.estimate.progress)[: len(indices)]
+        done = np.where(is_running, np.where(has_tally, np.minimum(progress, 1), 0), 1).sum()
         advance_bar(max(done - shown, 0))
         shown = max(done, shown)
-    return [outcomes[row] for row in range(len(indices))]
+    return run.estimate, [np.concatenate(each).transpose(2, 0, 1) for each in rounds if each]
 
 
 def _sample(
-    problem: Problem,
-    indices: np.ndarray,
-    plan: _Plan,
-    keeps_counts: bool,
-    receive: Callable[[int, _Outcome], None],
-) -> None:
-    """Hand each table's outcome to `receive`. It depends on the seed and the table's stream."""
+    problem: Problem, indices: np.ndarray, plan: _Plan, keeps_counts: bool
+) -> tuple[Any, list[np.ndarray]]:
+    """Likewise for any number of tables. A table's outcome depends on the seed and its stream."""
+    collector, starts = Collector(len(indices)), range(0, len(indices), plan.group_size)
+    counts: dict[int, list[np.ndarray]] = {}
 
     def run_group(start: int) -> None:
         group = indices[start : start + plan.group_size]
-        outcomes = _sample_group(problem, group, plan, keeps_counts, advance_bar)
-        for index, outcome in zip(group, outcomes, strict=True):
-            receive(index, outcome)
+        estimate, counts[start] = _sample_group(problem, group, plan, keeps_counts, advance_bar)
+        collector.put(start, estimate)
 
     with progress_bar("sampling", len(indices)) as advance_bar:
-        run_tasks(run_group, range(0, len(indices), plan.group_size))
+        run_tasks(run_group, starts)
+    return collector.whole, [each for start in starts for each in counts[start]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -169,16 +170,12 @@ class GibbsSolution(SampledSolution):
 
     method = "gibbs"
     plan: _Plan
-    kept_counts: np.ndarray | None
+    is_mixed: np.ndarray
+    kept_counts: list[np.ndarray]
 
     def counts(self, rows: slice) -> list[np.ndarray]:
-        if self.kept_counts is not None:
-            return [self.kept_counts]
-        # A batch's draws would fill the memory, so they are drawn again.
         indices = np.arange(len(self.tables))[rows]
-        outcomes: dict[int, Any] = {}
-        _sample(self.problem, indices, self.plan, True, outcomes.__setitem__)
-        return [outcomes[index].counts for index in indices]
+        return self.kept_counts[rows] or _sample(self.problem, indices, self.plan, True)[1]
 
     def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
         joined = self.counts(slice(1))[0].reshape(NUM_GROUPS, -1, self.tables.shape[2])
@@ -187,27 +184,30 @@ class GibbsSolution(SampledSolution):
 
     def shortfall(self) -> str:
         errors, goal = self.monte_carlo, self.plan.goal
-        return (
-            f"at max_sweeps = {goal.max_sweeps:,.0f} the standard errors were up to "
-            f"{errors.exceedance_error.max():.2g} for the exceedance probabilities (target "
-            f"{goal.standard_error:g}), {errors.omnibus_risk_error.max():.2g} for the omnibus risk "
-            f"(target {kernels.OMNIBUS_RISK_ERROR:g}) and {errors.log_evidence_error.max():.2g} "
-            "for the log evidence, and the chains may not have settled; raise max_sweeps"
-        )
+        limits = {
+            "the exceedance probabilities": (errors.exceedance_error, goal.standard_error),
+            "the omnibus risk": (errors.omnibus_risk_error, kernels.OMNIBUS_RISK_ERROR),
+            "the log evidence, on which the omnibus risk rests,": (
+                errors.log_evidence_error,
+                kernels.EVIDENCE_ERROR_CAP,
+            ),
+        }
+        faults = [
+            f"the standard error of {name} was up to {error.max():.2g} (target {limit:g})"
+            for name, (error, limit) in limits.items()
+            if error.max() > limit
+        ]
+        if not self.is_mixed.all():
+            faults.append("the chains had not settled")
+        reasons = " and ".join(faults) or "there were too few draws to trust their errors"
+        return f"at max_sweeps = {goal.max_sweeps:,.0f} {reasons}; raise max_sweeps"
 
 
 def solve(problem: Problem, settings: Settings) -> GibbsSolution:
     """Sample every table until it reaches the standard error, or its budget of sweeps."""
     tables, plan = problem.tables, _plan_for(problem, settings)
-    collector = Collector(len(tables))
-    kept: list[np.ndarray | None] = [None]
-
-    def receive(index: int, outcome: _Outcome) -> None:
-        collector.put(index, outcome.estimate)
-        kept[0] = outcome.counts
-
-    _sample(problem, np.arange(len(tables)), plan, problem.is_single, receive)
-    found = collector.whole
+    keeps_counts = len(tables) * tables.shape[2] <= _MOST_KEPT
+    found, counts = _sample(problem, np.arange(len(tables)), plan, keeps_counts)
     return GibbsSolution(
         problem=problem,
         model_frequency=found.expected_frequency,
@@ -225,5 +225,6 @@ def solve(problem: Problem, settings: Settings) -> GibbsSolution:
         ),
         plan=plan,
         shares=found.attribution[:, : tables.shape[1]],
-        kept_counts=kept[0],
+        is_mixed=found.is_mixed,
+        kept_counts=counts,
     )

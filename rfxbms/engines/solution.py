@@ -47,6 +47,17 @@ def thinned(chains: np.ndarray, num_draws: int) -> np.ndarray:
     return chains[:, :: -(-chains.shape[1] // num_draws)]
 
 
+def distinct_counts(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and each row's place among them. `np.unique` is slow along an axis."""
+    base, codes = int(counts.max()) + 1, np.zeros(len(counts), np.int64)
+    for column in counts.T:
+        if codes.max() >= 2**62 // base:
+            codes = np.unique(codes, return_inverse=True)[1]
+        codes = codes * base + column.astype(np.int64)
+    _, first, place = np.unique(codes, return_index=True, return_inverse=True)
+    return counts[first], place
+
+
 def _dirichlet_draws(alpha: Array, seeds: Array) -> Array:
     return log_dirichlet_draws(random_key(seeds[0]), alpha)
 
@@ -140,13 +151,13 @@ class SampledSolution(Solution):
         draws = [
             self.prior.pooled(counts.reshape(-1, counts.shape[-1])) for counts in self.counts(rows)
         ]
-        distinct = [np.unique(counts, axis=0, return_counts=True) for counts in draws]
+        distinct = [distinct_counts(counts) for counts in draws]
         size = max(len(vectors) for vectors, _ in distinct)
         log_weights = np.full((len(draws), size), -np.inf)
-        for row, (_, repeats) in zip(log_weights, distinct, strict=True):
-            row[: len(repeats)] = np.log(repeats / repeats.sum())
-        vectors = np.array([pad_rows(vectors, size) for vectors, _ in distinct])
-        return DirichletMixture(log_weights, self.prior.counts + vectors)
+        for row, (vectors, place) in zip(log_weights, distinct, strict=True):
+            row[: len(vectors)] = np.log(np.bincount(place) / len(place))
+        padded = np.array([pad_rows(vectors, size) for vectors, _ in distinct])
+        return DirichletMixture(log_weights, self.prior.counts + padded)
 
     def attribution(self) -> np.ndarray:
         return self.shares

@@ -9,7 +9,7 @@ from rfxbms.core import frequencies as core
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.likelihood import attribute
 from rfxbms.core.tally import NUM_GROUPS
-from rfxbms.core.variational import Iteration, variational_posterior
+from rfxbms.core.variational import LEAST_PRIOR_WITHOUT_LOGS, variational_posterior
 from rfxbms.engines.problem import Problem
 from rfxbms.engines.solution import Chains, Solution, draw_log_frequencies
 from rfxbms.frequencies import over_alpha
@@ -59,7 +59,7 @@ def solve(problem: Problem) -> VariationalSolution:
         prior.null_frequencies,
         values_per_row=size * len(counts),
         num_subjects=size,
-        iteration=Iteration.fastest_for(counts.min()),
+        in_log_space=bool(counts.min() < LEAST_PRIOR_WITHOUT_LOGS),
     )
     alpha = fit.alpha if prior.membership is None else prior.alpha(fit.alpha - counts)
     return VariationalSolution(

@@ -55,7 +55,8 @@ def _from_data_array(array: Any) -> Evidence:
         tuple(array[name].values) if name in array.coords else () for name in ("subject", "model")
     )
     batch = {str(name): array[name].values for name in array.dims[:-2]}
-    return Evidence(array.values, subjects, models, batch=batch)
+    coords = {name: c.variable for name, c in array.coords.items() if batch.keys() >= set(c.dims)}
+    return Evidence(array.values, subjects, models, batch=batch, coords=coords)
 
 
 def in_order_of(models: tuple[str, ...], table: Evidence) -> Evidence:

@@ -52,6 +52,8 @@ class Evidence:
         The columns and rows of the source that are not in the table.
     batch : mapping
         The name and the coordinates of each leading axis, where the source had them.
+    coords : mapping
+        A DataArray's own coordinates, but for those of the subjects and models.
     has_subject_labels, has_model_names : bool
         False where the source had none, so that they are only numbered. By default, whether
         `subjects` and `models` were given.
@@ -64,6 +66,7 @@ class Evidence:
     metric: str = "log-evidence"
     left_out: tuple[str, ...] = ()
     batch: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    coords: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
     has_subject_labels: bool = None  # type: ignore[assignment]
     has_model_names: bool = None  # type: ignore[assignment]
 

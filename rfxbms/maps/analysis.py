@@ -1,5 +1,6 @@
 """`random_effects_maps`: from images of log evidence to maps of the posterior."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from os import PathLike
@@ -116,7 +117,8 @@ def random_effects_maps(
         raise InputError("clusters on a surface need its geometry: pass mesh= (--mesh)")
     grouping = read_families(families, study.models)
     names = grouping.names if grouping else study.models
-    method = method_for(method, len(study.subjects), len(study.models), is_single=False)
+    # As for an endless batch, so that the method does not depend on the mask.
+    method = method_for(method, math.inf, len(study.subjects), len(study.models))
     settings = settings._replace(method=method)
     if method == "gibbs":
         settings = settings._replace(standard_error=settings.standard_error or BATCH_ERROR)

@@ -173,7 +173,7 @@ class Result(Printable):
             if (values := getattr(self, name)) is not None
         }
         coords = {dim: list(labels[dim]) for dims in fields for dim in dims}
-        return xr.Dataset(arrays, {**axes, **coords}, attrs)
+        return xr.Dataset(arrays, {**axes, **self.evidence.coords, **coords}, attrs)
 
     def as_frame(self, columns: Mapping[str, np.ndarray]) -> "pd.DataFrame":
         """A row for each model of each table, from arrays of shape (..., K)."""

@@ -99,15 +99,15 @@ def _named_jit(function: Callable[..., Any], kernel: Callable[..., Any]) -> Call
 
 
 def over_group(function: Callable[..., Any], targets: tuple[Any, ...]) -> Callable[..., Any]:
-    """Compile `function(*row, *shared)` as `(rows, shared)`, for rows that run side by side."""
+    """Compile `function(*row, *shared)` as `(rows, shared)`, for a group of rows in one call."""
 
     def on_one_device(rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
         def one(row: tuple[Any, ...]) -> Any:
             return function(*row, *shared)
 
-        # A row that runs alone can skip the branches that it does not take.
-        is_alone = len(jax.tree.leaves(rows)[0]) == 1
-        return lax.map(one, rows) if is_alone else jax.vmap(one)(rows)
+        # Rows that take turns can skip the branches that they do not take.
+        takes_turns = targets[0].platform == "cpu" or len(jax.tree.leaves(rows)[0]) == 1
+        return lax.map(one, rows) if takes_turns else jax.vmap(one)(rows)
 
     return _named_jit(across(targets, on_one_device), function)
 

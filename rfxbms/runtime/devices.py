@@ -1,9 +1,10 @@
 """The devices, threads and precision that kernels run with."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -37,6 +38,12 @@ def _num_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _pool(num_threads: int) -> ThreadPoolExecutor:
+    """New threads for each job would each keep their freed memory from the others."""
+    return ThreadPoolExecutor(num_threads, "rfxbms")
+
+
 def run_tasks(work: Callable[[Task], None], tasks: Sequence[Task]) -> None:
     """Do the tasks on every core: XLA keeps a loop over small chunks on one."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -49,7 +56,10 @@ def run_tasks(work: Callable[[Task], None], tasks: Sequence[Task]) -> None:
         for task in tasks:
             in_context(task)
         return
-    with ThreadPoolExecutor(_num_threads()) as pool:
-        # Reading the results raises a task's error, and cancels the rest on an interrupt.
-        for _ in pool.map(in_context, tasks):
-            pass
+    futures = [_pool(_num_threads()).submit(in_context, task) for task in tasks]
+    try:
+        for future in futures:
+            future.result()
+    finally:
+        # After an error or an interrupt, no task may go on in the background.
+        wait([future for future in futures if not future.cancel()])
