@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-other-arviz lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/rfxbms demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(BIN)/pytest -q -n auto --dist loadfile $(TESTS)
+
+# Python 3.11 gets ArviZ 0.23, and later ones get ArviZ 1.
+test-other-arviz:
+	@other=$$(.ci/other-python $(PYTHON)); \
+	if [ -z "$$other" ]; then echo "No Python for the other ArviZ is installed."; else \
+	$(MAKE) test PYTHON="$$other" VENV=$(VENV)-other TESTS="$(wildcard tests/test_arviz*.py)"; fi
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

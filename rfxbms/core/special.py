@@ -42,7 +42,7 @@ def log_peak_density(alpha: Array) -> Array:
     small = jnp.where(is_small, alpha, 1)
     shifted = jnp.where(is_small, alpha + _SHIFT, alpha)
     stirling = _polynomial(_STIRLING, shifted**-2) / shifted + 0.5 * math.log(2 * math.pi)
-    rising = math.prod(_mirrored_products(small)) / shifted**_SHIFT
+    rising = math.prod(_mirrored_products(small)) / (small + _SHIFT) ** _SHIFT
     return (
         jnp.log(jnp.sqrt(shifted) * jnp.where(is_small, rising, 1))
         + jnp.where(is_small, small * jnp.log(small / shifted) + _SHIFT, 0)
