@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from rfxbms.core import tally as tallies
+from rfxbms.core.goals import meets_evidence_goals
 from rfxbms.core.likelihood import (
     Centred,
     LogEvidence,
@@ -28,14 +29,6 @@ from rfxbms.core.prior import Prior
 from rfxbms.core.proposal import Proposal, fit_proposal
 from rfxbms.core.rounds import DRAWS_PER_ROUND, Round, Traits, run_round
 from rfxbms.core.tally import Tally
-
-OMNIBUS_RISK_ERROR = 0.01
-
-# The log evidence must be known at least to the cap, past which its own standard error is not to
-# be trusted. The first share of the budget also goes towards a multiple of the target error.
-EVIDENCE_ERROR_CAP = 0.25
-_EVIDENCE_ERROR_RATIO = 25.0
-_EVIDENCE_BUDGET_SHARE = 0.1
 
 # A run draws at least this many over its target error, so that rare winners are seen.
 _FEWEST_DRAWS = 8.0
@@ -57,6 +50,7 @@ class Goal(NamedTuple):
 
     standard_error: float | Array
     max_sweeps: float | Array  # in each chain
+    waits_for_evidence: bool | Array
 
 
 class Estimate(NamedTuple):
@@ -72,9 +66,9 @@ class Estimate(NamedTuple):
     num_draws: Array
     r_hat: Array
     effective_sample_size: Array
-    progress: Array  # the draws made, as a share of those that the goal needs
+    progress: Array  # the draws made, as a share of those that EP needs
     is_mixed: Array
-    converged: Array
+    converged: Array  # but for the evidence
 
 
 class Run(NamedTuple):
@@ -118,7 +112,7 @@ def start_run(
     shapes = jax.eval_shape(
         lambda: (
             _refit(counts, study),
-            _estimate(tally, tables, prior, Goal(1.0, 1.0), zero, zero, no),
+            _estimate(tally, tables, prior, Goal(1.0, 1.0, True), zero, no),
         )
     )
     proposal, estimate = jax.tree.map(jnp.zeros_like, shapes)
@@ -144,7 +138,6 @@ def _estimate(
     tables: Centred,
     prior: Prior,
     goal: Goal,
-    sweeps: Array,
     memory: Array,
     is_mixed: Array,
 ) -> Estimate:
@@ -152,16 +145,8 @@ def _estimate(
     centred_log_evidence, evidence_error = tallies.log_evidence(tally.log_bridge)
     evidence = against_null(tables, centred_log_evidence, prior.null_frequencies)
     num_draws, mixing = tallies.num_draws(tally), tallies.mixing(tally)
-    is_early = sweeps < _EVIDENCE_BUDGET_SHARE * goal.max_sweeps
-    evidence_goal = jnp.where(is_early, _EVIDENCE_ERROR_RATIO * goal.standard_error, jnp.inf)
-    risk_error = omnibus_risk_error(evidence.over_null, evidence_error)
-    shortfalls = jnp.array(
-        [
-            (error.max() / goal.standard_error) ** 2,
-            (evidence_error / jnp.minimum(evidence_goal, EVIDENCE_ERROR_CAP)) ** 2,
-            (risk_error / OMNIBUS_RISK_ERROR) ** 2,
-            _FEWEST_DRAWS / goal.standard_error / num_draws,
-        ]
+    shortfall = jnp.maximum(
+        (error.max() / goal.standard_error) ** 2, _FEWEST_DRAWS / goal.standard_error / num_draws
     )
     alpha = prior.model_counts + tally.watched[:-1].sum(axis=-1) / num_draws
     return Estimate(
@@ -170,14 +155,14 @@ def _estimate(
         standard_error=error,
         log_evidence=evidence,
         log_evidence_error=evidence_error,
-        omnibus_risk_error=risk_error,
+        omnibus_risk_error=omnibus_risk_error(evidence.over_null, evidence_error),
         attribution=tally.attribution / num_draws,
         num_draws=num_draws,
         r_hat=mixing.r_hat,
         effective_sample_size=num_draws / jnp.maximum(mixing.autocorrelation_time, 1),
-        progress=1 / shortfalls.max(),
+        progress=1 / shortfall,
         is_mixed=is_mixed,
-        converged=is_mixed & (shortfalls.max() <= 1),
+        converged=is_mixed & (shortfall <= 1),
     )
 
 
@@ -228,7 +213,14 @@ def advance_run(
 
     births = study.prior.min() * max(len(study.prior), _MODELS_PER_COUNT)
     memory = jnp.maximum(1 / (births * run.thinning), 1)
-    estimate = _estimate(tally, tables, prior, goal, sweeps, memory, is_mixed)
+    estimate = _estimate(tally, tables, prior, goal, memory, is_mixed)
+    has_evidence = meets_evidence_goals(
+        estimate.log_evidence_error,
+        estimate.omnibus_risk_error,
+        goal.standard_error,
+        sweeps / goal.max_sweeps,
+    )
+    is_done = estimate.converged & (has_evidence | jnp.logical_not(goal.waits_for_evidence))
     return Run(
         key=keys[0],
         counts=counts,
@@ -241,5 +233,5 @@ def advance_run(
         sweeps=sweeps,
         has_tally=has_tally,
         estimate=estimate,
-        is_finished=has_tally & (estimate.converged | (sweeps >= goal.max_sweeps)),
+        is_finished=has_tally & (is_done | (sweeps >= goal.max_sweeps)),
     )

@@ -7,7 +7,7 @@ The null hypothesis fixes the frequencies, by default at 1 / K (Rigoux et al. 20
 84:971).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,8 @@ class Study(NamedTuple):
 class LogEvidence(NamedTuple):
     """The evidence for differing frequencies, log p(y | H₁), split so that no digit is lost."""
 
-    null: Array  # log p(y | H₀)
-    over_null: Array  # log p(y | H₁) - log p(y | H₀)
+    null: Any  # log p(y | H₀)
+    over_null: Any  # log p(y | H₁) - log p(y | H₀)
 
 
 def centre(log_evidence: Float[Array, "*batch subjects models"]) -> Centred:

@@ -29,9 +29,7 @@ _PRECISIONS = (1.0, 0.6, 0.2, 0.0)
 _PRECISION_SHARES = (0.6, 0.2, 0.1, 0.1)
 
 _OWN_BEST_SHARE = 0.1
-
-# With many models a small α₀ has many more peaks, and each held count vector covers one.
-_FEW_HELD_COUNTS, _MANY_HELD_COUNTS = 27, 507
+_NUM_HELD_COUNTS = 27
 
 # With more models than this, a Gaussian hardly ever lands inside the simplex.
 _MOST_MODELS_FOR_GAUSSIAN = 32
@@ -54,14 +52,10 @@ def gaussian_size(num_models: int) -> int:
     return num_models - 1 if num_models <= _MOST_MODELS_FOR_GAUSSIAN else 0
 
 
-def _num_held(num_models: int) -> int:
-    return _FEW_HELD_COUNTS if gaussian_size(num_models) else _MANY_HELD_COUNTS
-
-
 def _shares(num_models: int) -> np.ndarray:
     """The mixture's weights: the Dirichlets, then the Gaussian."""
     gaussian = 1.0 if gaussian_size(num_models) else 0.0
-    held = np.full(_num_held(num_models), 1 / _num_held(num_models))
+    held = np.full(_NUM_HELD_COUNTS, 1 / _NUM_HELD_COUNTS)
     shares = np.r_[_PRECISION_SHARES, _OWN_BEST_SHARE, held, gaussian]
     return shares / shares.sum()
 
@@ -88,7 +82,7 @@ def fit_proposal(counts: Array, chains: Array, study: Study) -> Proposal:
     central = jnp.array(_PRECISIONS, mean.dtype)[:, None] * precision * mean - prior
     is_best = (study.likelihood == 1) & study.present[:, None]
     own_best = (is_best / jnp.maximum(is_best.sum(axis=1, keepdims=True), 1)).sum(axis=0)
-    held = slice(-_num_held(len(prior)), None)
+    held = slice(-_NUM_HELD_COUNTS, None)
     extra_counts = jnp.vstack([jnp.maximum(central, 0), own_best, counts[:, held].T])
 
     size = gaussian_size(len(prior))

@@ -3,6 +3,7 @@
 import math
 
 from rfxbms.engines import exact, gibbs, variational
+from rfxbms.engines.omnibus import settled
 from rfxbms.engines.problem import Problem, Settings
 from rfxbms.engines.solution import Solution
 from rfxbms.errors import InputError
@@ -32,7 +33,7 @@ def solve(problem: Problem, settings: Settings) -> Solution:
     if method == "nuts":
         from rfxbms.engines import nuts  # NumPyro takes half a second to import
 
-        return nuts.solve(problem, settings)
+        return settled(nuts.solve(problem, settings), settings)
     if method == "gibbs":
-        return gibbs.solve(problem, settings)
+        return settled(gibbs.solve(problem, settings), settings)
     return (exact if method == "exact" else variational).solve(problem)

@@ -47,6 +47,9 @@ _CPU_TABLES, _LONG_BATCH, _SMALL_TABLE = 16, 100, 5_000
 # The draws of a batch are kept if tables × models is at most this, and otherwise drawn again.
 _MOST_KEPT = 20_000
 
+# With a small prior and a table like this, particles find the evidence sooner than more sweeps do.
+_MOST_MODELS_TO_BRIDGE, _MOST_SUBJECTS_FOR_PARTICLES = 32, 128
+
 # Independent draws reach any standard error e within 1 / (4 e²). The default budget is a multiple
 # of that: as large as so many operations pay for, within these bounds.
 _BUDGET_OPERATIONS = 2e6
@@ -83,9 +86,10 @@ def _plan_for(problem: Problem, settings: Settings) -> _Plan:
         operations = (num_subjects + 200) * (num_models + 20)  # in one sweep of one chain
         multiple = np.clip(_BUDGET_OPERATIONS / operations, *_BUDGET_MULTIPLES)
         max_sweeps = max(multiple / (4 * standard_error**2) / num_chains, 1000)
-    return _Plan(
-        settings.seed, kernels.Goal(standard_error, float(max_sweeps)), num_chains, group_size
-    )
+    has_peaks = Traits.of(problem.prior).is_sparse and num_models > _MOST_MODELS_TO_BRIDGE
+    suits_particles = has_peaks and num_subjects <= _MOST_SUBJECTS_FOR_PARTICLES
+    goal = kernels.Goal(standard_error, float(max_sweeps), not suits_particles)
+    return _Plan(settings.seed, goal, num_chains, group_size)
 
 
 @functools.cache
@@ -182,25 +186,15 @@ class GibbsSolution(SampledSolution):
         alpha = self.prior.model_counts + thinned(joined, num_draws)
         return Chains(draw_log_frequencies(rng, alpha), {})
 
-    def shortfall(self) -> str:
-        errors, goal = self.monte_carlo, self.plan.goal
-        limits = {
-            "the exceedance probabilities": (errors.exceedance_error, goal.standard_error),
-            "the omnibus risk": (errors.omnibus_risk_error, kernels.OMNIBUS_RISK_ERROR),
-            "the log evidence, on which the omnibus risk rests,": (
-                errors.log_evidence_error,
-                kernels.EVIDENCE_ERROR_CAP,
-            ),
-        }
-        faults = [
-            f"the standard error of {name} was up to {error.max():.2g} (target {limit:g})"
-            for name, (error, limit) in limits.items()
-            if error.max() > limit
-        ]
-        if not self.is_mixed.all():
-            faults.append("the chains had not settled")
-        reasons = " and ".join(faults) or "there were too few draws to trust their errors"
-        return f"at max_sweeps = {goal.max_sweeps:,.0f} {reasons}; raise max_sweeps"
+    def sampling_faults(self) -> list[str]:
+        error, goal = self.monte_carlo.exceedance_error.max(), self.plan.goal
+        limit = f"at max_sweeps = {goal.max_sweeps:,.0f}"
+        if error > goal.standard_error:
+            fault = (
+                f"the standard error of EP was up to {error:.2g} (target {goal.standard_error:g}"
+            )
+            return [f"{limit} {fault}; raise max_sweeps)"]
+        return [] if self.is_mixed.all() else [f"{limit} the chains had not settled"]
 
 
 def solve(problem: Problem, settings: Settings) -> GibbsSolution:

@@ -199,14 +199,18 @@ class NutsSolution(SampledSolution):
     def chains(self, rng: np.random.Generator, num_draws: int) -> Chains:
         return jax.tree.map(lambda part: thinned(part, num_draws), self.first_chains)
 
-    def shortfall(self) -> str:
+    def sampling_faults(self) -> list[str]:
         found = self.monte_carlo
-        return (
-            f"R-hat was up to {found.r_hat.max():.3f} (limit {LARGEST_R_HAT}), the effective "
-            f"sample size down to {found.effective_sample_size.min():.0f} (at least "
-            f"{SMALLEST_EFFECTIVE_SIZE}), and {found.divergences.sum()} draws diverged; raise "
-            'num_draws and num_warmup, or use "gibbs"'
+        worst = _Health(
+            found.r_hat.max(), found.effective_sample_size.min(), found.divergences.sum()
         )
+        if worst.has_mixed and not worst.divergences:
+            return []
+        return [
+            f"R-hat was up to {worst.r_hat:.3f} (limit {LARGEST_R_HAT}), the effective sample size "
+            f"down to {worst.effective_size:.0f} (at least {SMALLEST_EFFECTIVE_SIZE}), and "
+            f'{worst.divergences} draws diverged (raise num_draws and num_warmup, or use "gibbs")'
+        ]
 
 
 def solve(problem: Problem, settings: Settings) -> NutsSolution:

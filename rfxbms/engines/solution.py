@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from rfxbms.core.frequencies import DirichletMixture
+from rfxbms.core.goals import EVIDENCE_ERROR_CAP, OMNIBUS_RISK_ERROR
 from rfxbms.core.likelihood import LogEvidence
 from rfxbms.core.mode import posterior_mode
 from rfxbms.core.noise import random_key
@@ -142,6 +143,22 @@ class SampledSolution(Solution):
     @abc.abstractmethod
     def counts(self, rows: slice) -> list[np.ndarray]:
         """The draws of some tables, each (chains, draws, K)."""
+
+    @abc.abstractmethod
+    def sampling_faults(self) -> list[str]:
+        """What is wrong with the draws themselves, in any table."""
+
+    def shortfall(self) -> str:
+        faults, errors = self.sampling_faults(), self.monte_carlo
+        evidence, risk = errors.log_evidence_error.max(), errors.omnibus_risk_error.max()
+        if evidence > EVIDENCE_ERROR_CAP or risk > OMNIBUS_RISK_ERROR:
+            faults.append(
+                "the omnibus risk and protected EP are in doubt, with standard errors up to "
+                f"{evidence:.2g} for the log evidence (target {EVIDENCE_ERROR_CAP:g}) and "
+                f"{risk:.2g} for the risk (target {OMNIBUS_RISK_ERROR:g}; a smaller standard_error "
+                "buys more effort)"
+            )
+        return "; ".join(faults) or "there were too few draws to trust their errors"
 
     @property
     def num_components(self) -> int:
