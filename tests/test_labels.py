@@ -19,6 +19,7 @@ CELLS = {"model": ["007", "None", "rl"], "family": ["NA", "F + VF", "NA"]}
         CLEAN.replace(",", " ; "),
         CLEAN.replace(",", ",,").replace("\n", ",\n,,,\n"),
         "Families\n\n" + CLEAN,
+        CLEAN + "\nNote: as registered\nSee the methods,\n",
         CLEAN.replace("F + VF", '"F +\nVF"'),
         "Families, pilot\nModel\n" + CLEAN,
         pd.DataFrame(CELLS).to_csv(),

@@ -9,7 +9,7 @@ import xarray as xr
 from rfxbms import Evidence, InputError, fixed_effects, read_evidence
 from rfxbms.evidence.checks import as_evidence
 from tests.reading import MODELS, SUBJECTS, TABLE, assert_is_study, long, read, wide
-from tests.support import close
+from tests.support import close, noise
 
 RUNS = pd.concat([long().assign(run=1), long(2 * TABLE).assign(run=2)], ignore_index=True)
 
@@ -234,3 +234,92 @@ def test_the_command_line_has_the_same_options(cli, saved):
 def test_a_frame_needs_a_metric_too():
     with pytest.raises(InputError, match="metric="):
         read_evidence(wide())
+
+
+def indexed():
+    return wide().set_index("subject")
+
+
+@pytest.mark.parametrize(
+    "footers",
+    [
+        indexed().describe(),
+        indexed().agg(["mean", "std"]).set_axis(["M", "SD"]).round(2),
+        indexed().agg(["sum"]).set_axis(["Summed LME"]),
+        indexed().agg(["mean"]).set_axis(["Mean (N=4)"]),
+    ],
+)
+def test_a_footer_is_known_by_its_values_whatever_its_label(source, footers):
+    evidence = read(source(pd.concat([indexed(), footers]).rename_axis("subject")))
+    assert_is_study(evidence)
+    assert f"row {footers.index[-1]!r}" in evidence.left_out
+
+
+def test_a_footer_passes_over_missing_values(source):
+    frame = indexed().mask(np.eye(4, 3, dtype=bool))
+    frame.loc["M"] = frame.mean()
+    assert read(source(frame)).subjects == SUBJECTS
+
+
+def test_subjects_that_resemble_footers_stay(source):
+    frame = indexed()
+    frame.loc["s12"] = frame.mean()
+    assert read(source(frame)).subjects == (*SUBJECTS, "s12")
+    assert len(read(source(indexed().rename({"s11": "Max"}))).subjects) == 4
+
+
+def test_the_margins_of_a_pivot_table_are_left_out(source):
+    frame = long().pivot_table("lme", "subject", "model", margins=True, sort=False)
+    assert_is_study(read(source(frame)))
+
+
+def test_a_column_of_best_values_is_left_out_but_not_a_model_of_such_a_name(source):
+    assert_is_study(read(source(wide().assign(best=TABLE.max(axis=1)))))
+    frame = wide().rename(columns={"rl": "all"}).assign(mean=TABLE.mean(axis=1))
+    assert read(source(frame)).models == ("all", *MODELS[1:])
+
+
+@pytest.mark.parametrize("source", ["csv", "xlsx"], indirect=True)
+def test_a_pivot_table_with_two_levels_of_columns(source):
+    frame = long().pivot_table(index="subject", columns="model", sort=False)
+    assert_is_study(read(source(frame)))
+
+
+def test_whole_numbers_with_a_blank_are_not_taken_for_a_model(source):
+    frame = pd.DataFrame(noise(7, 2), columns=["rl", "wsls"])
+    with pytest.raises(InputError, match="column 'age': whole numbers"):
+        read(source(frame.assign(age=[23, 25, None, 31, 44, 25, 19])), metric="bic")
+
+
+def test_columns_named_after_subjects_need_transposing(source):
+    stored = source(indexed().rename_axis(None).T)
+    with pytest.raises(InputError, match="--transpose"):
+        read(stored)
+    assert_is_study(read(stored, transpose=True))
+    names = ["S1", "S2", "S3"]
+    assert read(source(pd.DataFrame(TABLE, SUBJECTS, names))).models == tuple(names)
+
+
+@pytest.mark.parametrize("source", ["csv", "xlsx"], indirect=True)
+@pytest.mark.parametrize("frame", [wide(), long()], ids=["wide", "long"])
+def test_notes_below_a_table_are_left_out(source, frame):
+    notes = pd.DataFrame({"subject": ["Source: lab", "Higher is better, as usual"]})
+    evidence = read(source(pd.concat([frame, notes]).set_index("subject")))
+    assert_is_study(evidence)
+    assert "the line 'Source: lab'" in evidence.left_out
+
+
+def test_a_last_subject_without_values_is_no_note(source):
+    evidence = read(source(indexed().reindex([*SUBJECTS, "Subject 12"])))
+    assert evidence.subjects == (*SUBJECTS, "Subject 12")
+
+
+def test_a_note_below_a_long_file(tmp_path):
+    frame = pd.DataFrame(noise(150, 2), columns=["rl", "wsls"])
+    (tmp_path / "t.csv").write_text(frame.to_csv() + "Note: two runs\n")
+    close(read(tmp_path / "t.csv").values, frame, 1e-12)
+
+
+def test_a_last_number_with_spaces_is_no_note(tmp_path):
+    (tmp_path / "rl.csv").write_text("subject;rl;wsls\ns1;-1,5;-2,5\n;-1 234 567,5;\n")
+    assert read(tmp_path / "rl.csv").values[-1, 0] == -1234567.5

@@ -19,6 +19,7 @@ _LABEL = "ids?|idx|index|no|nr|num|number|code|name|label"
 _SUBJECT_NAME = re.compile(
     f"({_PERSON})({_LABEL})?|subjs|subs|(sub|subject)(names|labels)|[ps]?id|({_LABEL})({_PERSON})"
 )
+_SUBJECT_ID = re.compile(rf"({_PERSON}|s|p)?\d+")
 _ROW_NUMBER_NAME = re.compile(r"|unnamed\d+|index|idx|row(names?)?|level0")
 _RUN_NAME = re.compile(f"(run|session|ses|block|fold)({_LABEL})?")
 _MODEL_NAME = re.compile(f"models?({_LABEL})?s?")
@@ -51,11 +52,21 @@ def names_subjects(name: str) -> bool:
     return bool(_SUBJECT_NAME.fullmatch(plain_name(name)))
 
 
+def look_like_subjects(names: Sequence[str]) -> bool:
+    """Whether all the labels are such as "sub-01", "S2" or "103"."""
+    return all(_SUBJECT_ID.fullmatch(plain_name(name)) for name in names)
+
+
 def names_rows(name: str) -> bool:
     """Whether a column of this name is a saved index."""
     return name in ("", "...1") or bool(
         plain_name(name) and _ROW_NUMBER_NAME.fullmatch(plain_name(name))
     )
+
+
+def names_runs(name: str) -> bool:
+    """Whether a column of this name says which run or session each row is."""
+    return bool(_RUN_NAME.fullmatch(plain_name(name)))
 
 
 def names_models(name: str) -> bool:
@@ -138,8 +149,8 @@ class Column:
     @property
     def is_label(self) -> bool:
         """Whether the name says that the column labels the rows."""
-        is_run = _RUN_NAME.fullmatch(plain_name(self.name)) and not self.has_fractions
-        return self.is_index or bool(is_run) or self.holds_subjects or names_rows(self.name)
+        is_run = names_runs(self.name) and not self.has_fractions
+        return self.is_index or is_run or self.holds_subjects or names_rows(self.name)
 
     @property
     def is_row_count(self) -> bool:
@@ -281,7 +292,9 @@ def could_identify(values: np.ndarray, is_stored_whole: np.ndarray) -> np.ndarra
     is_long = len(values) >= _FEWEST_ROWS_TO_JUDGE
     suspects = np.zeros(values.shape[1], bool)
     for k in np.flatnonzero(is_count):
-        own, others = values[:, k], np.delete(values, k, axis=1)
+        own, others = values[~np.isnan(values[:, k]), k], np.delete(values, k, axis=1)
+        # One blank cell makes pandas store whole numbers as floats.
+        is_typed_whole = is_stored_whole[k] or _FEWEST_ROWS_TO_JUDGE <= len(own) < len(values)
         has_other_sign = bool((others < 0).all(axis=0).any())
         stands_out = has_other_sign or not np.delete(is_whole, k).all()
         is_distinct = len(np.unique(own)) == len(own)
@@ -294,7 +307,7 @@ def could_identify(values: np.ndarray, is_stored_whole: np.ndarray) -> np.ndarra
             and is_distinct
             and (counts_rows(own) or (lies_apart and (np.diff(own) > 0).all()))
         )
-        suspects[k] = leads or (stands_out and (is_stored_whole[k] or is_unlikely))
+        suspects[k] = leads or (stands_out and (is_typed_whole or is_unlikely))
     return suspects
 
 

@@ -1,5 +1,6 @@
 """Tell a table with a row for each subject from one that is long or transposed."""
 
+import string
 from collections.abc import Sequence
 
 import pandas as pd
@@ -32,14 +33,27 @@ def is_long(
     return not set(map(naming.plain_name, models or filter(None, found[0].coded.names))) <= names
 
 
+def _are_named_after_subjects(columns: list[Column]) -> bool:
+    """Whether the columns are such as "sub-01" and "sub-02", and the rows' labels are not."""
+    names = [c.name for c in columns if not (c.is_label or c.is_text)]
+    if len(names) < 2 or any(map(str.isdecimal, names)) or not naming.look_like_subjects(names):
+        return False
+    # "S1" and "P2" could be models, so with those the rows' labels decide.
+    rows = [column.coded.names for column in columns if column.is_text]
+    is_plain = naming.names_subjects(names[0].rstrip(string.digits))
+    return (is_plain or bool(rows)) and not any(map(naming.look_like_subjects, rows))
+
+
 def refuse_transposed(frame: pd.DataFrame, columns: list[Column]) -> None:
     """Refuse a table whose labels say that each row is a model."""
     has_model_rows = any(not column.repeats for column in model_columns(columns))
     has_subject_columns = naming.names_subjects(str(frame.columns.name))
+    has_subject_columns = has_subject_columns or _are_named_after_subjects(columns)
     if (has_model_rows or has_subject_columns) and not subject_columns(columns):
         raise InputError(
             "each row is a model, and no column names the subjects; if each column is a subject, "
-            "use transpose=True (--transpose) in read_evidence"
+            "use transpose=True (--transpose) in read_evidence; otherwise give the subjects' IDs "
+            "a column named 'subject'"
         )
 
 

@@ -75,9 +75,11 @@ def _read_rows(
         [column.rows(rows) for column in columns],
         lambda i, k: f"subject {subjects[rows[i]] or str(i + 1)!r}, model {columns[k].name!r}",
     )
-    last = [subjects[row] for row in rows[-2:]]
-    if is_file and (count := summaries.num_unlabelled_footers(values, last)):
-        footers.append("the sums or means in the last " + ("row" if count == 1 else "two rows"))
+    last = [subjects[row] for row in rows[-summaries.MOST_FOOTERS :]]
+    if count := summaries.num_footers(values, last, may_be_unlabelled=is_file):
+        footers += [f"row {label!r}" for label in last[-count:] if label] or [
+            "the sums or means in the last " + ("row" if count == 1 else "two rows")
+        ]
         values, rows = values[:-count], rows[:-count]
     return values, rows, footers
 

@@ -2,6 +2,8 @@
 
 import collections
 import itertools
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rfxbms.errors import InputError
@@ -12,6 +14,9 @@ from rfxbms.evidence.columns import names_models, names_rows, names_subjects
 SAMPLE_SIZE = 100
 
 Row = list[str]
+
+# Three words, a colon after the first, or a comment sign. A subject's label has none of these.
+_NOTE = re.compile(r"\S+ \S+ \S|\w+: |[#%*] ?[^\W\d]")
 
 
 class Top(NamedTuple):
@@ -113,7 +118,11 @@ def find_top(rows: list[Row]) -> Top:
         header = max(
             candidates, key=lambda i: (_filled(rows[i]) >= width - 1, _names_a_label(rows[i]), i)
         )
-        return Top(rows[header], header + 1, _titles(rows[:header]))
+        names, below = rows[header], next(iter(rows[header + 1 :]), [""])
+        # pandas gives the index's name a row of its own where the columns have several levels.
+        if names_subjects(below[0]) and _filled(below) == 1 and names_models(names[0]):
+            return Top([below[0], *names[1:]], header + 2, _titles(rows[:header]))
+        return Top(names, header + 1, _titles(rows[:header]))
 
     first = next(
         index for index, row in enumerate(rows) if any(cell and not _is_text(cell) for cell in row)
@@ -125,3 +134,13 @@ def find_top(rows: list[Row]) -> Top:
 
 def _titles(rows: list[Row]) -> tuple[str, ...]:
     return tuple(f"the line {' '.join(filter(None, row))[:40]!r}" for row in rows)
+
+
+def _is_note(row: Row) -> bool:
+    text = "".join(row)
+    return _filled(row) == 1 and _is_text(text) and bool(_NOTE.match(text))
+
+
+def find_notes(from_last: Iterable[Row]) -> tuple[str, ...]:
+    """The lines of prose that end a table, described like titles. The last row comes first."""
+    return _titles(list(itertools.takewhile(_is_note, from_last))[::-1])

@@ -14,7 +14,7 @@ from rfxbms.errors import InputError, quoted
 from rfxbms.evidence.columns import names_models, names_rows, names_subjects, plain_name
 from rfxbms.io import text, workbook
 from rfxbms.io.faults import naming, parsing
-from rfxbms.io.header import SAMPLE_SIZE, Row
+from rfxbms.io.header import SAMPLE_SIZE, Row, find_notes
 from rfxbms.io.limits import check_cells
 
 _PATH_NAME = re.compile("(file|image|map)(path|file|name)?")
@@ -97,6 +97,20 @@ def _as_frame(names: Row, body: list[Row]) -> pd.DataFrame:
     return pd.DataFrame(dict(filled))
 
 
+def with_usual_names(frame: pd.DataFrame, required: Sequence[str]) -> pd.DataFrame:
+    """The table with these columns under these names, whatever their letter case or synonym."""
+    names = list(map(str, frame.columns))
+    for wanted in required:
+        positions = _positions(wanted, names)
+        if not positions:
+            raise InputError(f"there is no column named {wanted!r}, only {quoted(names)}")
+        if len(positions) > 1:
+            rivals = quoted([names[k] for k in positions])
+            raise InputError(f"each of the columns {rivals} could be {wanted!r}; rename one")
+        names[positions[0]] = wanted
+    return frame.set_axis(names, axis=1)
+
+
 def read_labels(
     path: str | PathLike[str],
     required: Sequence[str] = (),
@@ -109,15 +123,9 @@ def read_labels(
     """
     with naming(path):
         rows = _read_rows(Path(path).expanduser(), encoding, sheet)
+        if any(
+            sum(map(bool, row)) > 1 for row in rows
+        ):  # In a single column, a long label is like a note.
+            rows = rows[: len(rows) - len(find_notes(reversed(rows[1:])))]
         header = _find_header(rows[:SAMPLE_SIZE], required)
-        frame = _as_frame(rows[header], rows[header + 1 :])
-        names = list(frame.columns)
-        for wanted in required:
-            positions = _positions(wanted, names)
-            if not positions:
-                raise InputError(f"there is no column named {wanted!r}, only {quoted(names)}")
-            if len(positions) > 1:
-                rivals = quoted([names[k] for k in positions])
-                raise InputError(f"each of the columns {rivals} could be {wanted!r}; rename one")
-            names[positions[0]] = wanted
-    return frame.set_axis(names, axis=1)
+        return with_usual_names(_as_frame(rows[header], rows[header + 1 :]), required)

@@ -14,7 +14,7 @@ from rfxbms.errors import InputError
 from rfxbms.evidence import cells
 from rfxbms.evidence.columns import NumberFormat, names_subjects
 from rfxbms.evidence.table import counted
-from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
+from rfxbms.io.header import SAMPLE_SIZE, Row, find_notes, find_top
 from rfxbms.io.limits import check_bytes, check_cells
 from rfxbms.io.request import Request
 from rfxbms.io.sheet import Sheet, refuse_gaps, without_blank_columns
@@ -188,8 +188,11 @@ def read_text(path: Path, request: Request, num_axes: int) -> Sheet:
             frame = _parse_in_place(path, list(numbered)[top.first_data_row] - 1, options)
         if frame is None:
             numbered, comments = read_lines(path, request.encoding)
+    notes: tuple[str, ...] = ()
     if frame is None:
-        frame = _parse_lines(list(numbered.values())[top.first_data_row :], options)
+        lines = list(numbered.values())[top.first_data_row :]
+        notes = find_notes(split([line], delimiter)[0] for line in reversed(lines))
+        frame = _parse_lines(lines[: len(lines) - len(notes)], options)
     frame = without_blank_columns(frame, names)
-    refuse_gaps(frame, list(numbered)[top.first_data_row :])
-    return Sheet(frame, numbers, top.left_out + comments)
+    refuse_gaps(frame, list(numbered)[top.first_data_row :][: len(frame)])
+    return Sheet(frame, numbers, top.left_out + comments + notes)

@@ -12,7 +12,7 @@ from rfxbms.errors import InputError, quoted
 from rfxbms.evidence import cells
 from rfxbms.evidence.columns import NumberFormat, find_name
 from rfxbms.io.faults import parsing
-from rfxbms.io.header import SAMPLE_SIZE, Row, find_top
+from rfxbms.io.header import SAMPLE_SIZE, Row, find_notes, find_top
 from rfxbms.io.limits import check_archive, check_cells
 from rfxbms.io.request import Request
 from rfxbms.io.sheet import Sheet, refuse_gaps, without_blank_columns
@@ -78,7 +78,9 @@ def read_workbook(path: Path, request: Request) -> Sheet:
     width = max(map(len, numbered.values()))
     rows = [(*row, *[None] * (width - len(row))) for row in numbered.values()]
     top = find_top([as_text(row) for row in rows[:SAMPLE_SIZE]])
-    frame = pd.DataFrame(rows[top.first_data_row :], columns=range(width))
+    notes = find_notes(map(as_text, reversed(rows[top.first_data_row :])))
+    body = slice(top.first_data_row, len(rows) - len(notes))
+    frame = pd.DataFrame(rows[body], columns=range(width))
     frame = without_blank_columns(frame, top.names)
-    refuse_gaps(frame, list(numbered)[top.first_data_row :])
-    return Sheet(frame, NumberFormat(request.decimal), top.left_out)
+    refuse_gaps(frame, list(numbered)[body])
+    return Sheet(frame, NumberFormat(request.decimal), top.left_out + notes)
