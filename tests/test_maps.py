@@ -1,5 +1,6 @@
 """Maps against the analyses of tables. Studies share one shape, since each shape compiles."""
 
+import json
 import logging
 
 import nibabel as nib
@@ -11,7 +12,7 @@ from rfxbms import ConvergenceWarning, fixed_effects, random_effects, random_eff
 from rfxbms.errors import InputError
 from rfxbms.maps import chunks, stack
 from rfxbms.maps.selected import leaders
-from tests.support import close, noise
+from tests.support import close, noise, python
 
 SHAPE, N, MODELS = (5, 4, 3), 7, ("rl", "wsls", "bias")
 AFFINE = np.array([[-2, 0, 0, 90], [0, 2.5, 0, -126], [0, 0, 3, -72], [0, 0, 0, 1]])
@@ -231,3 +232,26 @@ def test_a_data_array_keeps_its_other_dimensions():
     single = random_effects(table, method="vb", families=["x", "x", "y"]).to_xarray()
     assert single.alpha.family.values.tolist() == ["x", "y"]
     assert (single.omnibus_risk.dims, single.method) == ((), "vb")
+
+
+ON_DEVICES = """
+import json, jax
+from tests.test_maps import maps, study
+
+shard_map, spread = jax.shard_map, []
+
+def counted(function, *, mesh, **options):
+    spread.append(mesh.size)
+    return shard_map(function, mesh=mesh, **options)
+
+jax.shard_map = counted
+result = maps(study(), method="gibbs")
+assert set(spread) == {3}
+print(json.dumps({field: values.tolist() for field, values in result.masked.items()}))
+"""
+
+
+def test_sampled_maps_do_not_depend_on_the_number_of_devices():
+    found = json.loads(python(ON_DEVICES, JAX_NUM_CPU_DEVICES="3", JAX_PLATFORMS="cpu"))
+    for field, values in maps(study(), method="gibbs").masked.items():
+        close(np.array(found[field], float), values.astype(float), ROUNDING)

@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from rfxbms import InputError, plots, random_effects, random_effects_maps
+from rfxbms.cli.main import main
 from rfxbms.maps import analysis, images, output
+from rfxbms.maps.catalogue import find_images
 from rfxbms.maps.fields import FIELDS, file_names
 from tests.support import close, noise, python
 from tests.test_maps import AFFINE, MODELS, SHAPE, N, assert_matches, by_model, study, volume
@@ -340,3 +342,45 @@ import rfxbms.plots, rfxbms.selection
 print("nibabel" in sys.modules)
 """
     assert python(code).split() == ["False", "False"]
+
+
+def test_models_chooses_among_files_that_have_their_names(tmp_path):
+    paths = [tmp_path / f"{model}.nii" for model in MODELS]
+    for path, image in zip(paths, by_model(study()).values(), strict=True):
+        image.to_filename(path)
+    entries = find_images(paths, ["bias", "rl"]).entries
+    assert {entry.model: entry.source for entry in entries} == {"bias": paths[2], "rl": paths[0]}
+    assert find_images(paths, ["a", "WSLS", "c"]).models == ("a", "WSLS", "c")
+    with pytest.raises(InputError, match=r"rl\.nii would be model 'WSLS'"):
+        find_images(paths, ["WSLS", "rl", "c"])
+
+
+def test_a_mapping_by_model_is_not_taken_for_one_by_subject():
+    nested = {model: {f"sub-{s}": f"{s}{model}.nii" for s in SUBJECTS} for model in MODELS}
+    with pytest.raises(InputError, match="could be subjects or models"):
+        find_images(nested)
+    assert len(find_images(nested, MODELS).subjects) == N
+    assert find_images({s: {1: "a.nii", 2: "b.nii"} for s in SUBJECTS}).models == ("1", "2")
+
+
+@pytest.mark.parametrize("name", ["Run", "session"])
+def test_a_manifest_s_columns_are_found_whatever_their_case(name):
+    columns = {"Participant": "01", "Model": list("aabb"), "File": list("wxyz"), name: [1, 2, 1, 3]}
+    with pytest.raises(InputError, match="subject '01' needs the same runs"):
+        read(pd.DataFrame(columns), sum_runs=True)
+
+
+def test_a_manifest_s_encoding_and_sheet_can_be_stated(manifest, tmp_path, no_overview):
+    frame = pd.read_csv(manifest, dtype=str)
+    with pd.ExcelWriter(tmp_path / "m.xlsx") as book:
+        frame[:3].to_excel(book, sheet_name="pilot")
+        frame.to_excel(book, sheet_name="main")
+    assert read(tmp_path / "m.xlsx", sheet="main").subjects == tuple(SUBJECTS)
+    frame.to_csv(manifest, sep="\t", encoding="utf-16")
+    options = ["--metric", "bic", "--encoding", "utf-16", "--out", str(tmp_path / "out")]
+    assert main(["maps", str(manifest), *options]) == 0
+
+
+def test_two_axes_past_the_third_are_not_taken_for_subjects():
+    with pytest.raises(InputError, match=r"model 'rl'.*only one axis of subjects"):
+        read(by_model(noise(*SHAPE, N, 2, len(MODELS))))

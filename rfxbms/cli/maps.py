@@ -30,6 +30,8 @@ def add_commands(commands: Any) -> None:
         help="the models to compare, or the names of 4-D images",
     )
     group.add_argument("--sum-runs", action="store_true", help="add up each subject's runs")
+    group.add_argument("--sheet", metavar="NAME", help="of a manifest in an Excel workbook")
+    group.add_argument("--encoding", help="of a manifest that is not UTF-8")
     group.add_argument("--mesh", metavar="FILE", help="the geometry of GIFTI surfaces")
 
     group = parser.add_argument_group("writing")
@@ -53,7 +55,9 @@ def _run(arguments: argparse.Namespace) -> str:
     from rfxbms.maps.catalogue import find_images
     from rfxbms.results import text
 
-    catalogue = find_images(reading.source(arguments.images), arguments.models)
+    catalogue = find_images(
+        reading.source(arguments.images), arguments.models, arguments.encoding, arguments.sheet
+    )
     options = "metric mask sum_runs mesh out force fixed_effects min_cluster_size"
     result = rfxbms.random_effects_maps(
         catalogue,

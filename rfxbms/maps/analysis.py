@@ -33,6 +33,8 @@ def random_effects_maps(
     mask: Any = None,
     models: Sequence[str] | None = None,
     sum_runs: bool = False,
+    encoding: str | None = None,
+    sheet: str | None = None,
     prior: Any = 1.0,
     method: str = "auto",
     families: Any = None,
@@ -62,9 +64,11 @@ def random_effects_maps(
     mask : path, image or array, optional
         Only its voxels that are neither zero nor NaN are analysed.
     models : sequence of str, optional
-        The models to compare, in order. For lists, their names.
+        The models to compare, in order. For lists, their names, unless the files have them.
     sum_runs : bool
         Add up the log evidences of a subject's several images for one model.
+    encoding, sheet : str, optional
+        Of a manifest, as for `read_evidence`.
     prior, method, families
         As for `random_effects`.
     missing : {"raise", "drop"}
@@ -112,7 +116,7 @@ def random_effects_maps(
     min_cluster_size = arguments.whole_number("min_cluster_size", min_cluster_size, 0, 10**9)
     settings = Settings(method, seed, standard_error, max_sweeps, num_chains, num_draws, num_warmup)
     settings = settings.checked()
-    study = open_study(find_images(images, models), mask, mesh, sum_runs)
+    study = open_study(find_images(images, models, encoding, sheet), mask, mesh, sum_runs)
     if min_cluster_size > 1 and isinstance(study.space, Surface) and mesh is None:
         raise InputError("clusters on a surface need its geometry: pass mesh= (--mesh)")
     grouping = read_families(families, study.models)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence.table import labels, numbered_models, numbered_subjects
 from rfxbms.io import patterns
+from rfxbms.io.faults import naming
 
 _IMAGE_SUFFIX = re.compile(r"(\.(func|shape))?\.(nii|img|hdr|gii)(\.gz)?$", re.IGNORECASE)
 
@@ -103,10 +104,28 @@ def _runs(subject: str, model: str, cell: Any) -> list[Entry]:
 
 
 def _one_for_each_model(images: Any, models: tuple[str, ...]) -> list[Entry]:
-    if _is_list(images) and not models:
+    """`models` chooses among the files of a list if it has their names, and else renames them."""
+    if _is_list(images):
         stems = tuple(_IMAGE_SUFFIX.sub("", Path(_file_of(image) or "").name) for image in images)
-        models = stems if all(stems) and len(set(stems)) == len(stems) else ()
+        if all(stems) and len(set(stems)) == len(stems) and set(models) <= set(stems):
+            models = stems
+        for model, image, stem in zip(models, images, stems, strict=False):
+            if model.casefold() in set(map(str.casefold, stems)) - {stem.casefold()}:
+                raise InputError(
+                    f"{describe_source(image)} would be model {model!r}, which is the name of "
+                    "another file; give the models (--models) in the order of the files"
+                )
     return [Entry(None, model, source) for model, source in _labelled(images, "model", models)]
+
+
+def _may_be_by_model(images: Mapping[Any, Any]) -> bool:
+    """Whether the keys could be models: over lists, or over labels that look more like IDs."""
+    from rfxbms.evidence.columns import look_like_subjects  # pandas is slow to import
+
+    if any(map(_is_list, images.values())):
+        return True
+    inner = [label for row in images.values() for label in labels(row)]
+    return look_like_subjects(inner) and not look_like_subjects(labels(images))
 
 
 def _from_nested(images: Any, models: tuple[str, ...]) -> list[Entry]:
@@ -117,7 +136,7 @@ def _from_nested(images: Any, models: tuple[str, ...]) -> list[Entry]:
         raise InputError(f"there is no list or mapping of images for {quoted(strays)}")
     if isinstance(images, Mapping) and models and set(models) <= set(labels(images)):
         cells = [(s, model, cell) for model, row in rows for s, cell in _labelled(row, "subject")]
-    elif isinstance(images, Mapping) and not models and any(_is_list(row) for _, row in rows):
+    elif isinstance(images, Mapping) and not models and _may_be_by_model(images):
         raise InputError(
             f"the keys {quoted(labels(images))} could be subjects or models; name the models with "
             "models=, or pass {subject: {model: image}}"
@@ -140,44 +159,52 @@ def _from_pattern(pattern: str) -> list[Entry]:
     return entries
 
 
-def _from_manifest(source: Any) -> list[Entry]:
-    from rfxbms.io.labels import read_labels  # pandas is slow to import
+def _from_manifest(source: Any, encoding: str | None, sheet: str | None) -> list[Entry]:
+    from rfxbms.evidence.columns import names_runs  # pandas is slow to import
+    from rfxbms.io.labels import read_labels, with_usual_names
 
     required = ["subject", "model", "path"]
-    frame = read_labels(source, required) if is_path(source) else source
     origin = str(source) if is_path(source) else "the manifest"
-    if absent := [name for name in required if name not in frame.columns]:
-        raise InputError(f"{origin} has no column named {quoted(absent)}")
+    frame = read_labels(source, required, encoding, sheet) if is_path(source) else source
+    with naming(origin):
+        frame = with_usual_names(frame, required)
     is_blank = (frame[required].isna() | (frame[required] == "")).any(axis=1)
     if rows := [number for number, blank in enumerate(is_blank, 1) if blank]:
         raise InputError(f"{origin}: a subject, model or path is blank in row {quoted(rows)}")
     paths = list(frame["path"])
     if is_path(source):
         paths = [Path(source).parent / os.path.expanduser(path) for path in paths]  # noqa: PTH111
-    runs = labels(frame["run"]) if "run" in frame.columns else [""] * len(frame)
+    runs = ["/".join(labels(row)) for row in frame.loc[:, frame.columns.map(names_runs)].to_numpy()]
     return list(map(Entry, labels(frame["subject"]), labels(frame["model"]), paths, runs))
 
 
-def _entries(images: Any, models: tuple[str, ...]) -> list[Entry]:
+def _entries(
+    images: Any, models: tuple[str, ...], encoding: str | None, sheet: str | None
+) -> list[Entry]:
     if patterns.is_pattern(images):
         return _from_pattern(os.fspath(images))
     if _is_nested(images):
         return _from_nested(images, models)
     if hasattr(images, "columns") or (is_path(images) and not _IMAGE_SUFFIX.search(str(images))):
-        return _from_manifest(images)
+        return _from_manifest(images, encoding, sheet)
     raise InputError(
         "the images must be a manifest, a pattern, nested mappings or lists, or one 4-D image for "
         f"each of several models, not {describe_source(images)}"
     )
 
 
-def find_images(images: Any, models: Sequence[str] | None = None) -> Catalogue:
+def find_images(
+    images: Any,
+    models: Sequence[str] | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Catalogue:
     """List the images of any source that `random_effects_maps` takes."""
     if isinstance(images, Catalogue):
         return images
     wanted = () if models is None else labels([models] if isinstance(models, str) else models)
     _check_distinct(wanted, "model")
-    entries = _entries(images, wanted)
+    entries = _entries(images, wanted, encoding, sheet)
     found = tuple(dict.fromkeys(entry.model for entry in entries))
     if unknown := [model for model in wanted if model not in found]:
         raise InputError(f"there are no images of model {quoted(unknown)}, only of {quoted(found)}")

@@ -106,6 +106,8 @@ def _from_gifti(image: Any) -> Image:
 
 def _from_volumes(image: Any) -> Image:
     data, shape = image.dataobj, tuple(map(int, image.shape))
+    if sum(size > 1 for size in shape[3:]) > 1:
+        raise InputError(f"its shape is {shape}, but it may have only one axis of subjects")
     affine = image.header.get_best_affine() if image.affine is None else image.affine
     if not np.isfinite(affine).all() or not np.linalg.det(affine):
         raise InputError(f"its affine, {affine[:3].tolist()}, cannot be inverted")

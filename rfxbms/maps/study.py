@@ -145,7 +145,8 @@ def open_study(catalogue: Catalogue, mask: Any, mesh: Any, sum_runs: bool) -> St
     faults += _entry_faults(opened, space, num_volumes)
     if not subjects and num_volumes == 1:
         faults.append(
-            "without subjects' labels, each model's image needs a volume for each subject"
+            "without subjects' labels, each model's image needs a volume for each subject; "
+            "for 3-D images, pass a manifest or a pattern with {subject} and {model}"
         )
 
     def extra(role: str, source: Any, opener: Callable[[Any], Any]) -> Any:
