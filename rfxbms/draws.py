@@ -5,12 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence.arguments import real_array
 
 # A float32 sampler's frequencies sum to 1 about this well.
 _SUM_TOLERANCE = 1e-3
+
+# `az.extract` stacks the first two into the third.
+_DRAW_DIMS = ("chain", "draw", "sample")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -45,14 +49,17 @@ class Draws:
             source, axis = _named(source.get_samples(), name), 0
         elif hasattr(source, "posterior") or hasattr(source, "data_vars"):
             source = _named(getattr(source, "posterior", source).data_vars, name)
-        if {"chain", "draw"} <= set(getattr(source, "dims", ())):
+        if pooled := [dim for dim in _DRAW_DIMS if dim in getattr(source, "dims", ())]:
             last = [dim for dim in source.dims if dim == "model"]
-            source, axis = source.transpose("chain", "draw", ..., *last).values, (0, 1)
+            source, axis = source.transpose(*pooled, ..., *last).values, tuple(range(len(pooled)))
         is_traced = isinstance(source, jax.core.Tracer)
         values = source if is_traced else _checked(real_array("the draws", source))
-        axes = [int(each) % values.ndim for each in np.atleast_1d(axis)]
-        if values.ndim - 1 in axes:
-            raise InputError("the last axis of the draws must hold the models")
+        try:
+            axes = normalize_axis_tuple(axis, values.ndim)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"axis is {axis!r}, for draws of shape {values.shape}") from error
+        if not axes or values.ndim - 1 in axes:
+            raise InputError("axis must name the draws' axes, and the last must hold the models")
         moved = (jnp if is_traced else np).moveaxis(values, axes, range(-1 - len(axes), -1))
         self.values = moved.reshape(*moved.shape[: -1 - len(axes)], -1, moved.shape[-1])
 

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy.special import softmax
 
 from rfxbms import InputError, average_parameters, fixed_effects, plots, random_effects
@@ -15,6 +16,7 @@ VALUES = np.random.default_rng(1).random((6, 3, 2))
 WEIGHTS = oracles.brute_force(TABLE.values, 1).attribution
 FRAMES = {m: pd.DataFrame(VALUES[:, k], SUBJECTS, ["rate", "beta"]) for k, m in enumerate(TABLE)}
 LONG = pd.concat(FRAMES, names=["model"]).reset_index()
+ARRAY = xr.DataArray(VALUES, [SUBJECTS, TABLE.columns, ("parameter", ["rate", "beta"])])
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,10 @@ LONG = pd.concat(FRAMES, names=["model"]).reset_index()
         {model: frame.to_dict("list") for model, frame in FRAMES.items()},
         LONG.sample(frac=1, random_state=0),
         LONG.set_index(["subject", "model"]),
+        ARRAY[::-1, ::-1, ::-1].T,
+        ARRAY[::-1, ::-1].to_dataset("parameter"),
+        {model: frame[::-1].to_dict("index") for model, frame in FRAMES.items()},
+        {**FRAMES, "bias": FRAMES["bias"].rename(columns=str.title)},
     ],
 )
 def test_estimates_are_weighted_by_each_subjects_attributions(estimates):
@@ -73,12 +79,20 @@ def test_dropped_subjects_do_not_shift_the_others():
         (TABLE, LONG.assign(rate=np.inf), "'rate' is infinite"),
         (TABLE, LONG.drop(columns="model"), "column named 'model'"),
         (TABLE, VALUES[:, :2], "shape"),
+        (TABLE, ARRAY[1:], "no row for subject 's0'"),
+        (TABLE, LONG[1:], "no row of estimates for subject 's0', model 'rl'"),
+        (TABLE, {**FRAMES, "rl": {"rate": [1, 2], "beta": [1]}}, "model 'rl': .* no table"),
+        (
+            TABLE.set_axis(range(5, -1, -1)),
+            {m: f.reset_index(drop=True) for m, f in FRAMES.items()},
+            "another order",
+        ),
         (TABLE.reset_index(drop=True), LONG, "have none"),
     ],
 )
 def test_estimates_that_do_not_match_are_refused(table, estimates, message):
     with pytest.raises(InputError, match=message):
-        average_parameters(random_effects(table), estimates)
+        average_parameters(random_effects(table), estimates, absent="zero")
 
 
 def test_the_command_line_reads_both_from_one_file(cli, saved):
@@ -89,3 +103,22 @@ def test_the_command_line_reads_both_from_one_file(cli, saved):
     close(json.loads(cli(*words, "--json").out)["values"], expected[:, None], 1e-12)
     assert f"beta {expected.mean():.4g}" in cli(*words).prose
     assert "parameter 'gamma'" in cli(*words[:-1], "gamma").err
+
+
+def test_one_value_for_each_model_and_subject():
+    estimates = {model: frame.rate[::-1].to_dict() for model, frame in FRAMES.items()}
+    found = average_parameters(random_effects(TABLE), {**estimates, "bias": {}}, absent="zero")
+    close(found.values[:, 0], (WEIGHTS * VALUES[..., 0])[:, :2].sum(axis=1), 1e-12)
+
+
+def test_skipping_the_winner_leaves_the_others_their_odds_however_far_behind():
+    result = fixed_effects([[0, -2000, -2000 - np.log(3)]])
+    close(average_parameters(result, [[np.nan, 4, 8]], absent="skip").values, [[5]], 1e-9)
+
+
+@pytest.mark.parametrize(("column", "words"), [("bic", ()), ("fit", ("--value", "fit"))])
+def test_the_evidence_is_no_parameter_and_parameters_are_not_left_out(cli, saved, column, words):
+    path = saved(LONG.assign(**{column: -2 * TABLE.values.T.ravel()}).to_csv(index=False))
+    words = ("average", path, "--metric", "bic", *words)
+    assert json.loads(cli(*words, "--json").out)["parameters"] == ["rate", "beta"]
+    assert "'rate'" not in cli(*words).out

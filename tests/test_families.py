@@ -165,7 +165,7 @@ def test_each_factor_gets_its_own_result(saved):
     assert "Factor: bias" in repr(results)
     with pytest.raises(InputError, match="several factors"):
         random_effects(TABLE, families=saved(FACTORS))
-    with pytest.raises(InputError, match="table.csv: factor 'bias': no family has model 'wsls'"):
+    with pytest.raises(InputError, match="table.csv: column 'bias' is blank for model 'wsls'"):
         by_factor(TABLE, saved(FACTORS[:-3]))
 
 
@@ -187,3 +187,43 @@ def test_the_command_line(cli, saved):
     assert json.loads(cli(*words, "--factor", "KIND", "--json").out) == both["kind"]
     truth = random_effects(TABLE, families=FAMILIES).exceedance_probability[::-1]
     close(both["kind"]["random_effects"]["exceedance_probability"], truth, 1e-12)
+
+
+def test_an_index_of_numbers_that_name_the_models_is_matched_by_name():
+    table = TABLE.set_axis(["1", "2", "3", "4"], axis=1)
+    labels = pd.Series(list("baaa"), [4, 3, 2, 1])
+    for families in (labels, labels.to_frame("kind")):
+        assert fixed_effects(table, families=families).families == {
+            "b": ("4",),
+            "a": ("1", "2", "3"),
+        }
+        with pytest.raises(InputError, match="out of order"):
+            fixed_effects(TABLE, families=families)
+    close(
+        fixed_effects(table, prior=pd.Series([4, 3, 2, 1], [4, 3, 2, 1])).prior,
+        [0.1, 0.2, 0.3, 0.4],
+        1e-15,
+    )
+
+
+def test_a_file_may_spell_a_family_in_several_ways_but_not_leave_it_out(saved):
+    text = "model,kind\nrl,learning\nrl+bias,Learning\nwsls,{}\nchance,guessing\n"
+    found = fixed_effects(TABLE, families=saved(text.format("LEARNING"))).families
+    assert found == {name: tuple(members) for name, members in FAMILIES.items()}
+    for mark in ("NA", "#DIV/0!", ""):
+        with pytest.raises(InputError, match="table.csv: column 'kind' .* for model 'wsls'"):
+            fixed_effects(TABLE, families=saved(text.format(mark)))
+
+
+def test_factors_go_with_a_choice_of_models_and_with_robustness(cli, saved, tmp_path):
+    words = ("fit", saved(TABLE.to_csv(index=False)), "--metric", "log-evidence", "--method", "vb")
+    words += ("--families", saved(FACTORS, "factors.csv"), "--models", "rl,rl+bias,chance")
+    factors = json.loads(cli(*words, "--robustness", "--json", "--out", tmp_path / "out").out)[
+        "factors"
+    ]
+    assert factors["bias"]["random_effects"]["families"] == {
+        "no": ["rl", "chance"],
+        "yes": ["rl+bias"],
+    }
+    assert factors["kind"]["robustness"]["names"] == ["guessing", "learning"]
+    assert set(pd.read_csv(tmp_path / "out" / "robustness.csv").factor) == {"kind", "bias"}

@@ -113,7 +113,7 @@ def test_the_stated_errors_are_honest(table, prior, num_runs):
 
 def test_particles_are_unbiased_and_exact_if_they_are_enough():
     table, prior = noise(9, 40), np.linspace(0.01, 0.1, 40)
-    table[2, :30] = -np.inf
+    table[2, :30] = -1e4  # a likelihood of exactly 0
     truth = oracles.log_evidence_by_partitions(table + 100, prior)
     rng, likelihood = np.random.default_rng(0), np.exp(table + 100)
     close(particles.log_evidence(rng, likelihood, prior, 30_000), truth, 1e-9)

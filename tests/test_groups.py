@@ -135,3 +135,27 @@ def test_the_command_line_splits_in_three_ways(cli, saved):
     )
     assert "labels its subjects" in same(whole, "--groups", saved("arm\na\na\nb\nb\nb\n", "g.csv"))
     assert "two or more" in same(whole)
+
+
+def test_a_mark_of_a_missing_value_is_no_group(cli, saved):
+    frame = pd.DataFrame(np.vstack([A, B]), pd.Index(list("pqrst"), name="subject"), list("xyz"))
+    words = ("groups", saved(frame.to_csv()), "--metric", "log-evidence", "--groups")
+    people = "subject,arm\np,été\nq,été\nr,b\ns,b\nt,{}\nexcluded,n/a\n"
+    assert (
+        "'NA', which marks a missing value, for subject 't'"
+        in cli(*words, saved(people.format("NA"), "g.csv")).err
+    )
+    path = saved(people.format("b"), "g.csv", "cp1252")
+    assert "été (2 subjects), b (3 subjects)" in cli(*words, path, "--encoding", "cp1252").prose
+
+
+def test_the_printout_says_what_was_compared():
+    def notes(tables, **settings):
+        result = between_groups(dict(zip("ab", tables, strict=True)), **settings)
+        assert (result.to_frame().probability_same == result.probability_same).all()
+        return " ".join(result.report().notes)
+
+    same_people = [pd.DataFrame(table, ["p", "q"]) for table in (A, C)]
+    assert "'p', 'q' is in more than one group" in notes(same_people)
+    assert "more than one group" not in notes([A, C])
+    assert "family_evidence" in notes([A, C], families=list("xxy"))

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import numpyro
 import pytest
+import xarray as xr
 from numpyro.infer import MCMC, NUTS, Predictive
 from scipy import stats
 
@@ -66,3 +67,15 @@ def test_draws_of_a_density_without_a_mode_have_no_likeliest_frequency(alpha):
 def test_draws_must_be_frequencies(values):
     with pytest.raises(InputError, match="draw"):
         Draws(values)
+
+
+def test_stacked_draws_are_found_by_the_name_of_their_dimension():
+    r = np.random.default_rng(0).dirichlet([3, 2, 1], 50)
+    for name in ("sample", "draw"):
+        close(Draws(xr.DataArray(r.T, dims=["model", name])).values, r, 0)
+
+
+@pytest.mark.parametrize("axis", [2, 5, (0, 0), (), 0.5])
+def test_an_axis_that_cannot_hold_draws_is_refused(axis):
+    with pytest.raises(InputError, match="axis"):
+        Draws(np.full((4, 5, 2), 0.5), axis=axis)

@@ -7,6 +7,7 @@ from math import comb
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
@@ -200,8 +201,6 @@ def test_gibbs_agrees_with_exact_and_says_when_it_stops_short():
 
 
 def test_recovery_is_matched_by_name():
-    import xarray as xr
-
     tables = simulated(2)
     settings = {"num_studies": 150, "prior": [1, 2, 3], "frequencies": [0.2, 0.7, 0.1]}
     expected = summary(power(16, recovery=tables, **settings))
@@ -355,3 +354,10 @@ def test_plots_draw_the_result():
         plots.sample_size(result)
     with pytest.raises(InputError, match="recovery="):
         plots.confusion(search)
+
+
+def test_generating_models_that_are_named_by_numbers_are_matched_by_name():
+    coords = {"generating": [3, 1, 2], "subject": range(2), "model": [1, 2, 3]}
+    values = np.repeat(9 * np.eye(3)[[2, 0, 1], None], 2, axis=1)
+    result = power(16, recovery=xr.DataArray(values, coords), num_studies=150)
+    close(result.confusion, np.eye(3), 0)

@@ -71,3 +71,23 @@ def test_the_flag(cli):
     assert "No subject alone changes the winner" in cli("demo", "--robustness").prose
     fields = json.loads(cli("demo", "--robustness", "--json").out)
     assert len(fields["robustness"]["leave_one_out"]["omnibus_risk"]) == 24
+    assert (fields["robustness"]["winner"], fields["robustness"]["tying_subjects"]) == (
+        "q-learning",
+        {},
+    )
+
+
+def test_a_subject_without_whom_the_lead_is_tied_is_named():
+    result = robustness([[0, -9], [-9, 0]] * 6 + [[0, -9], [0, 0]])
+    assert result.tying_subjects == dict.fromkeys(map(str, range(1, 14, 2)), "model2")
+    assert "Without subject '1', '3'" in " ".join(repr(result).split())
+
+
+def test_a_tied_result_has_no_winner_to_change():
+    result = robustness([[0, -9], [-9, 0]] * 7)
+    assert (result.winner, result.decisive_subjects, result.fixed_decisive_subjects) == (
+        None,
+        {},
+        {},
+    )
+    assert set(result.report().columns["winner"]) == {"(tied)"}

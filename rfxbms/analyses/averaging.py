@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from rfxbms.errors import InputError
 from rfxbms.evidence.checks import check_choice, describe_cells
@@ -15,12 +16,13 @@ from rfxbms.results.fixed import FixedEffectsResult
 from rfxbms.results.random import RandomEffectsResult
 
 
-def _weights(result: Any) -> np.ndarray:
+def _log_weights(result: Any) -> np.ndarray:
     if not isinstance(result, RandomEffectsResult | FixedEffectsResult) or result.batch_shape:
         raise InputError("averaging needs the random-effects or fixed-effects result of one table")
     if isinstance(result, RandomEffectsResult):
-        return np.asarray(result.model_attribution)
-    return np.broadcast_to(result.model_probability, result.evidence.values.shape)
+        with np.errstate(divide="ignore"):
+            return np.log(result.model_attribution)
+    return np.broadcast_to(result.log_model_probability, result.evidence.values.shape)
 
 
 def average_parameters(
@@ -37,12 +39,14 @@ def average_parameters(
     ----------
     result : RandomEffectsResult or FixedEffectsResult
         The weights are each subject's attributions, or the group's posterior probabilities.
-    estimates : array, mapping, DataFrame or path
-        An array of shape (N, K) or (N, K, P); a mapping from each model to a table with a row for
-        each subject and a column for each of its parameters; or one table with the columns
-        `subject` and `model`, and one for each parameter. Labels are matched where there are any.
+    estimates : array, DataArray, mapping, DataFrame or path
+        An array of shape (N, K) or (N, K, P); xarray data with `subject` and `model` dimensions; a
+        mapping from each model to a table with a row for each subject and a column for each of its
+        parameters; or one table with the columns `subject` and `model`, and one for each
+        parameter. Labels are matched where there are any.
     parameters : sequence of str, optional
-        The columns to average, by default all that hold numbers. For an array, their names.
+        The columns to average, by default all that hold numbers but for measures of fit. For an
+        array, their names.
     absent : {"raise", "zero", "skip"}
         What a missing estimate means. With "zero" the model fixes the parameter at 0, as DCM does
         with a connection. With "skip" the average is over the models that have it.
@@ -61,7 +65,7 @@ def average_parameters(
     array([[0.4]])
     """
     check_choice("absent", absent, ("raise", "zero", "skip"))
-    weights, table = _weights(result)[..., None], result.evidence
+    log_weights, table = _log_weights(result)[..., None], result.evidence
     found = read_estimates(estimates, parameters, table, result.dropped, Request(**reading))
     advice = (
         'say what that means with absent= (--absent): "zero" if the model fixes it at 0, or "skip" '
@@ -70,15 +74,15 @@ def average_parameters(
     for name, each in found.items():
         if (is_bad := np.isinf(each)).any():
             raise InputError(f"parameter {name!r} is infinite for {describe_cells(table, is_bad)}")
-        if absent == "raise" and (is_bad := np.isnan(each) & (weights[..., 0] > 0)).any():
+        if absent == "raise" and (is_bad := np.isnan(each) & (log_weights[..., 0] > -np.inf)).any():
             cells = describe_cells(table, is_bad)
             raise InputError(f"parameter {name!r} has no estimate for {cells}; {advice}")
 
     values = np.stack(list(found.values()), axis=-1)
-    present = weights * ~np.isnan(values)
-    weights, values = present if absent == "skip" else weights, np.nan_to_num(values)
+    log_present = np.where(np.isnan(values), -np.inf, log_weights)
     with np.errstate(invalid="ignore"):
-        weights = weights / weights.sum(axis=1, keepdims=True)
+        weights = softmax(log_present if absent == "skip" else log_weights, axis=1)
+    values, inclusion = np.nan_to_num(values), np.exp(log_present).sum(axis=1)
     mean = (weights * values).sum(axis=1)
     spread = np.sqrt((weights * (values - mean[:, None]) ** 2).sum(axis=1))
-    return ModelAverage(result, tuple(found), *map(read_only, (mean, spread, present.sum(axis=1))))
+    return ModelAverage(result, tuple(found), *map(read_only, (mean, spread, inclusion)))

@@ -47,7 +47,8 @@ def between_groups(
     groups : mapping
         Each group's name and its table of log evidences. Models are matched by name.
     prior, method, families, missing, seed, **sampling
-        As for `random_effects`.
+        As for `random_effects`. With families, `probability_same` and `partitions` are still about
+        the frequencies of the models. To compare the families' alone, pass `family_evidence`.
 
     Returns
     -------

@@ -90,18 +90,14 @@ def add_families(parser: argparse.ArgumentParser) -> None:
 
 def factors(arguments: argparse.Namespace, models: tuple[str, ...]) -> dict[str, Any]:
     """The families of each factor that was asked for, if any."""
-    from rfxbms.evidence.columns import find_name
     from rfxbms.io.factors import read_factors
 
     if arguments.families is None:
         if arguments.factor:
             raise InputError("--factor needs --families")
         return {}
-    found = read_factors(arguments.families, models)
-    if arguments.factor is None:
-        return found
-    name = list(found)[find_name(arguments.factor, list(found), "factor")]
-    return {name: found[name]}
+    is_choice = arguments.models is not None
+    return read_factors(arguments.families, models, arguments.factor, is_choice, arguments.encoding)
 
 
 def families(arguments: argparse.Namespace, models: tuple[str, ...]) -> Any:

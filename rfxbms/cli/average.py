@@ -59,8 +59,10 @@ def _average(arguments: argparse.Namespace) -> Any:
         result: Any = rfxbms.fixed_effects(evidence, families=families, missing=arguments.missing)
     else:
         result = rfxbms.random_effects(evidence, families=families, **shared.analysis(arguments))
-    # The reading options describe the file of evidences.
-    options = {} if arguments.estimates else reading.keywords(arguments)
+    # The other reading options describe the file of evidences alone.
+    options = (
+        {"encoding": arguments.encoding} if arguments.estimates else reading.keywords(arguments)
+    )
     return rfxbms.average_parameters(
         result,
         arguments.estimates or arguments.files[0],

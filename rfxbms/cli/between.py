@@ -77,9 +77,8 @@ def _run_groups(arguments: argparse.Namespace) -> str:
     from rfxbms.io.splitting import split_by_file
 
     if arguments.groups:
-        tables = split_by_file(
-            reading.read(arguments.files, arguments), arguments.groups, arguments.by
-        )
+        table = reading.read(arguments.files, arguments)
+        tables = split_by_file(table, arguments.groups, arguments.by, arguments.encoding)
     elif arguments.by:
         tables = _read_by([arguments.by], arguments)
     else:

@@ -22,7 +22,7 @@ def add_commands(commands: Any) -> None:
 
     summary = "run fit on a simulated study"
     demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.set_defaults(run=_run_demo)
+    demo.set_defaults(run=_run_demo, models=None, encoding=None)
     for parser in (fit, demo):
         shared.add_analysis(parser)
         shared.add_families(parser)
@@ -54,17 +54,18 @@ def _analyse(evidence: "Evidence", arguments: argparse.Namespace) -> str:
         "overview.png": lambda result: result.figure(),
         "paragraph.txt": lambda result: result.to_paragraph(),
     }
+    if arguments.robustness:
+        files["robustness.csv"] = lambda result: result.robustness_frame()
     factors = shared.factors(arguments, evidence.models)
-    if len(factors) > 1 and not arguments.robustness:
+    if len(factors) > 1:
         return output.produce(
             arguments, lambda: FactorStudies({name: study(f) for name, f in factors.items()}), files
         )
-    families = shared.families(arguments, evidence.models)
+    families = next(iter(factors.values()), None)
     if families:
         files["shares.png"] = lambda result: rfxbms.plots.shares(result.random)
     if arguments.robustness:
         files |= {
-            "robustness.csv": lambda result: result.robustness.to_frame(),
             "robustness.png": lambda result: rfxbms.plots.robustness(result.robustness),
             "leave_one_out.png": lambda result: rfxbms.plots.leave_one_out(result.robustness),
         }

@@ -31,7 +31,7 @@ def add_commands(commands: Any) -> None:
     )
     group.add_argument("--sum-runs", action="store_true", help="add up each subject's runs")
     group.add_argument("--sheet", metavar="NAME", help="of a manifest in an Excel workbook")
-    group.add_argument("--encoding", help="of a manifest that is not UTF-8")
+    group.add_argument("--encoding", help="of the text files, if they are not UTF-8")
     group.add_argument("--mesh", metavar="FILE", help="the geometry of GIFTI surfaces")
 
     group = parser.add_argument_group("writing")

@@ -40,7 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--variable", metavar="A.B", help="in a MAT or NPZ file, such as cbm.output.log_evidence")
     add("--sheet", metavar="NAME", help="in an Excel workbook")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark")
-    add("--encoding", help="of a text file that is not UTF-8")
+    add("--encoding", help="of the text files, if they are not UTF-8")
 
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:

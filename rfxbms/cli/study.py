@@ -42,6 +42,9 @@ class Study:
         frame = self.random.to_frame().assign(omnibus_risk=self.random.omnibus_risk)
         return frame.join(self.fixed.to_frame().add_prefix("fixed_")) if self.fixed else frame
 
+    def robustness_frame(self) -> pd.DataFrame | None:
+        return self.robustness.to_frame() if self.robustness else None
+
     def to_paragraph(self) -> str:
         return self.random.to_paragraph(self.fixed)
 
@@ -68,6 +71,9 @@ class FactorStudies(dict[str, Study]):
 
     def to_frame(self) -> pd.DataFrame:
         return FactorResults(self).to_frame()
+
+    def robustness_frame(self) -> pd.DataFrame:
+        return pd.concat({name: s.robustness_frame() for name, s in self.items()}, names=["factor"])
 
     def _each(self, describe: Any) -> str:
         headed = (

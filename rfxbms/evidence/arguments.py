@@ -8,7 +8,7 @@ import numpy as np
 
 from rfxbms.errors import InputError, listing, quoted
 from rfxbms.evidence.checks import MAX_MODELS
-from rfxbms.evidence.table import labels
+from rfxbms.evidence.table import index_labels, labels
 
 PRIOR_RANGE = (1e-12, 1e9)
 ALPHA_RANGE = (1e-100, 1e15)
@@ -27,7 +27,7 @@ def real_array(name: str, value: Any) -> np.ndarray:
 
 def _by_name(prior: Any, names: tuple[str, ...]) -> Any:
     """Put a mapping or a labelled Series in the order of the names."""
-    is_labelled = hasattr(prior, "iloc") and prior.ndim == 1 and prior.index.dtype.kind not in "iu"
+    is_labelled = hasattr(prior, "iloc") and prior.ndim == 1 and index_labels(prior.index, names)
     if not (isinstance(prior, Mapping) or is_labelled):
         return prior
     given = {labels([name])[0]: value for name, value in prior.items()}

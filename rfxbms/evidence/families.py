@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from rfxbms.errors import InputError, listing, quoted
-from rfxbms.evidence.table import labels
+from rfxbms.evidence.table import index_labels, labels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,8 +74,8 @@ def _by_label(members: Iterable[Any], families: Iterable[Any]) -> dict[str, list
 
 def _as_members(families: Any, models: tuple[str, ...]) -> Mapping[Any, Any]:
     """Each family's members, from any form in which users give them."""
-    if hasattr(families, "iloc") and families.index.dtype.kind not in "iu":
-        return _by_label(families.index, families)
+    if hasattr(families, "iloc") and (names := index_labels(families.index, models)):
+        return _by_label(names, families)
     if isinstance(families, Mapping):
         is_by_model = all(map(_is_one, families.values())) and None in _positions(
             map(str, families.values()), models
@@ -121,6 +121,11 @@ def _faults(
             f"a comparison needs at least 2 families, but there is only {quoted([*given])}"
         )
     return faults
+
+
+def are_among(names: Iterable[Any], models: tuple[str, ...]) -> list[bool]:
+    """Whether each name is that of one of the models."""
+    return [position is not None for position in _positions(labels(names), models)]
 
 
 def check_families(families: Any, models: tuple[str, ...]) -> Families:

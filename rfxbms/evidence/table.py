@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rfxbms.errors import InputError
+from rfxbms.errors import InputError, quoted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +32,19 @@ def labels(items: Iterable[Any]) -> tuple[str, ...]:
         str(int(item)) if isinstance(item, float) and item.is_integer() else str(item).strip()
         for item in items
     )
+
+
+def index_labels(index: "pd.Index", names: Iterable[str]) -> tuple[str, ...] | None:
+    """The labels that an index has for these names, or None if it only numbers its rows."""
+    found = labels(index)
+    if index.dtype.kind not in "iu" or set(found) == set(names):
+        return found
+    if not index.is_monotonic_increasing:
+        raise InputError(
+            f"the index {quoted(found)} holds no names and is out of order, so either the index or "
+            "the order could be meant; index the rows by name, or pass a list"
+        )
+    return None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

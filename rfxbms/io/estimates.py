@@ -9,11 +9,21 @@ import pandas as pd
 from rfxbms.errors import InputError, quoted
 from rfxbms.evidence import long
 from rfxbms.evidence.arguments import real_array
-from rfxbms.evidence.columns import Column, NumberFormat, columns_of, find_column, find_name
+from rfxbms.evidence.checks import as_evidence, describe_cells
+from rfxbms.evidence.columns import (
+    Column,
+    NumberFormat,
+    columns_of,
+    find_column,
+    find_name,
+    has_header,
+    names_metric,
+)
 from rfxbms.evidence.matching import rows_for
 from rfxbms.evidence.table import Evidence, labels
 from rfxbms.io.faults import naming
 from rfxbms.io.request import Request
+from rfxbms.io.sheet import meaning
 from rfxbms.io.sources import is_path, load
 
 # Each parameter's estimates, (N, K), with NaN where there is none.
@@ -22,7 +32,25 @@ Estimates = dict[str, np.ndarray]
 
 def _parameters(columns: list[Column], wanted: Sequence[str] | None) -> list[Column]:
     numeric = [column for column in columns if not (column.is_label or column.is_text)]
-    return numeric if wanted is None else [c for c in numeric if c.name.casefold() in wanted]
+    if wanted is None:
+        return [column for column in numeric if not names_metric(column.name)]
+    return [column for column in numeric if column.name.casefold() in wanted]
+
+
+def _aligned(wide: Evidence, table: Evidence, dropped: Sequence[str]) -> np.ndarray:
+    """The values, with the table's subjects and models on their last two axes."""
+    subjects = wide.subjects if wide.has_subject_labels else None
+    rows = rows_for(table, subjects, len(wide.subjects), dropped)
+    if not wide.has_model_names and len(wide.models) != len(table.models):
+        raise InputError(f"there are {len(wide.models)} columns for {len(table.models)} models")
+    names = wide.models if wide.has_model_names else table.models
+    return wide.values[..., rows, :][..., [find_name(m, names, "model") for m in table.models]]
+
+
+def _key_column(role: str, stated: str | None, found: list[Column], among: list[Column]) -> Column:
+    if stated is None and not found:
+        raise InputError(f"a table of estimates needs a column named {role!r}")
+    return find_column(stated, among) if stated else found[0]
 
 
 def _from_long(
@@ -30,26 +58,62 @@ def _from_long(
 ) -> Estimates:
     sheet = load(source, request)
     columns = sheet.columns()
-    keys = []
-    for role, stated, found in (
-        ("subject", request.subject, long.subject_columns(columns)),
-        ("model", request.model, long.model_columns(columns)),
-    ):
-        if stated is None and not found:
-            raise InputError(f"a table of estimates needs a column named {role!r}")
-        keys.append(find_column(stated, columns) if stated else found[0])
+    keys = [
+        _key_column("subject", request.subject, long.subject_columns(columns), columns),
+        _key_column("model", request.model, long.model_columns(columns), columns),
+    ]
     who, which = (key.coded for key in keys)
-    rest = [column for column in columns if column not in keys]
-    estimates = {}
-    for column in _parameters(rest, wanted):
-        values = sheet.numbers.read(
-            [column], lambda row, _: f"subject {who.at(row)!r}, model {which.at(row)!r}"
+
+    def describe(row: int, _: int = 0) -> str:
+        return f"subject {who.at(row)!r}, model {which.at(row)!r}"
+
+    if (is_repeated := pd.MultiIndex.from_arrays([who.codes, which.codes]).duplicated()).any():
+        raise InputError(
+            f"{describe(int(is_repeated.argmax()))} has more than one row of estimates; keep one "
+            "with where= (--where), or give a table with one row for each"
         )
-        wide = long.choose_models(long.pivot(who, which, values[:, 0], rest, False), table.models)
-        estimates[column.name] = wide.values[
-            rows_for(table, wide.subjects, len(wide.values), dropped)
-        ]
-    return estimates
+    numbered = long.pivot(who, which, np.arange(len(who.codes)), (), False)
+    rows = _aligned(numbered, table, dropped)
+    # Only a blank cell means that a model lacks a parameter. A row that is not there is a slip.
+    if (is_lacking := np.isnan(rows) & ~np.isneginf(table.values)).any():
+        raise InputError(f"there is no row of estimates for {describe_cells(table, is_lacking)}")
+
+    rest = [column for column in columns if column not in keys]
+    if wanted is None and request.metric:
+        stated = request.value and find_column(request.value, rest)
+        evidence = stated or long.named_value_column(rest, request.metric)
+        rest = [column for column in rest if column is not evidence]
+    rows = np.nan_to_num(rows, nan=-1).astype(int)
+    return {
+        column.name: np.append(sheet.numbers.read([column], describe), np.nan)[rows]
+        for column in _parameters(rest, wanted)
+    }
+
+
+def _as_frame(part: Any, table: Evidence) -> pd.DataFrame:
+    """One model's estimates, with a row for each subject."""
+    is_by_subject = isinstance(part, Mapping) and not set(labels(part)).isdisjoint(table.subjects)
+    try:
+        frame = (
+            pd.DataFrame(list(part.values()), labels(part)) if is_by_subject else pd.DataFrame(part)
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError("the estimates are no table with a row for each subject") from error
+    if isinstance(part, pd.Series) or not has_header(frame):
+        frame = frame.set_axis(_numbered(frame.shape[1]), axis=1)
+    return frame
+
+
+def _subjects_of(part: Any, columns: list[Column], table: Evidence) -> Sequence[str] | None:
+    if ids := long.subject_columns(columns) or [column for column in columns if column.is_index]:
+        return ids[0].labels()
+    index = labels(range(len(part))) if hasattr(part, "iloc") else ()
+    if index != table.subjects and set(index) == set(table.subjects):
+        raise InputError(
+            "the rows are numbered from 0, and so are the subjects, but in another order; add a "
+            "column named 'subject'"
+        )
+    return None
 
 
 def _from_models(
@@ -59,19 +123,20 @@ def _from_models(
     parts = list(source.values())
     for k, model in enumerate(table.models):
         part = parts[find_name(model, labels(source), "model")]
-        is_named = isinstance(part, pd.DataFrame | Mapping)
-        frame = pd.DataFrame(part)
-        if not is_named:
-            frame.columns = pd.Index(_numbered(frame.shape[1]))
-        columns = columns_of(frame)
-        ids = long.subject_columns(columns) or [column for column in columns if column.is_index]
         with naming(f"model {model!r}"):
-            rows = rows_for(table, ids[0].labels() if ids else None, len(frame), dropped)
+            frame = _as_frame(part, table)
+            if frame.shape == (0, 0):  # a model without parameters
+                continue
+            columns = columns_of(frame)
+            rows = rows_for(table, _subjects_of(part, columns, table), len(frame), dropped)
+            # "Rate" is the "rate" of an earlier model, unless this one has both.
+            own = {column.name for column in columns}
+            spellings = {meaning(name): name for name in estimates if name not in own}
             for column in _parameters(columns, wanted):
+                is_known = column.name in estimates
+                name = column.name if is_known else spellings.pop(meaning(column.name), column.name)
                 values = NumberFormat().read([column], lambda row, _: f"row {row + 1}")[rows, 0]
-                estimates.setdefault(column.name, np.full(table.values.shape, np.nan))[:, k] = (
-                    values
-                )
+                estimates.setdefault(name, np.full(table.values.shape, np.nan))[:, k] = values
     return estimates
 
 
@@ -80,17 +145,26 @@ def _numbered(count: int) -> list[str]:
 
 
 def _from_array(source: Any, table: Evidence, dropped: Sequence[str], names: Any) -> Estimates:
-    values = real_array("the estimates", source)
-    if values.ndim not in (2, 3) or values.shape[1] != len(table.models):
-        raise InputError(
-            f"the estimates have shape {values.shape}, but need (subjects, {len(table.models)} "
-            "models), or a third axis of parameters too"
-        )
-    values = np.atleast_3d(values)[rows_for(table, None, len(values), dropped)]
-    names = names or _numbered(values.shape[2])
-    if len(names) != values.shape[2]:
-        raise InputError(f"there are {values.shape[2]} parameters, but {len(names)} names for them")
-    return dict(zip(names, np.moveaxis(values, 2, 0), strict=True))
+    if hasattr(source, "dims"):
+        is_dataset = hasattr(source, "data_vars")
+        wide = as_evidence(source.to_dataarray("parameter") if is_dataset else source)
+        given = [labels(each) for each in wide.batch.values() if each.dtype.kind in "OU"]
+    else:
+        values = real_array("the estimates", source)
+        if values.ndim not in (2, 3) or values.shape[1] != len(table.models):
+            raise InputError(
+                f"the estimates have shape {values.shape}, but need (subjects, {len(table.models)} "
+                "models), or a third axis of parameters too"
+            )
+        wide, given = Evidence(np.moveaxis(np.atleast_3d(values), 2, 0)), []
+    if wide.values.ndim > 3:
+        raise InputError("beside 'subject' and 'model', the estimates may have only one dimension")
+    values = real_array("the estimates", _aligned(wide, table, dropped))
+    values = values.reshape(-1, *table.values.shape)
+    names = given[0] if given else names or _numbered(len(values))
+    if len(names) != len(values):
+        raise InputError(f"there are {len(values)} parameters, but {len(names)} names for them")
+    return dict(zip(names, values, strict=True))
 
 
 def read_estimates(
@@ -100,7 +174,7 @@ def read_estimates(
     names = None if parameters is None else labels(np.atleast_1d(parameters).tolist())
     wanted = names and [name.casefold() for name in names]
     with naming(source if is_path(source) else ""):
-        if isinstance(source, Mapping):
+        if isinstance(source, Mapping) and not hasattr(source, "dims"):
             found = _from_models(source, table, dropped, wanted)
         elif is_path(source) or isinstance(source, pd.DataFrame):
             found = _from_long(source, request, table, dropped, wanted)

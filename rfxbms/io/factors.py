@@ -5,39 +5,64 @@ from collections.abc import Mapping
 from typing import Any
 
 from rfxbms.errors import InputError, quoted
-from rfxbms.evidence.families import Families, check_families
-from rfxbms.evidence.table import labels
+from rfxbms.evidence.families import Families, are_among, check_families
+from rfxbms.evidence.table import index_labels, labels
+from rfxbms.io.faults import naming
 
 
 def _is_table(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or hasattr(source, "columns")
 
 
-def _columns(table: Any) -> tuple[dict[str, Any], str]:
-    """Each factor's labels by model, and how a message about the table starts."""
-    from rfxbms.evidence.columns import names_models  # pandas is slow to import
+def _from_table(
+    table: Any, models: tuple[str, ...], factor: str | None, is_choice: bool, encoding: str | None
+) -> dict[str, Any]:
+    """Each factor's labels, by model."""
+    import pandas as pd  # it is slow to import
+
+    from rfxbms.evidence.columns import Column, find_name, names_models
     from rfxbms.io.labels import read_labels
+    from rfxbms.io.sheet import levels
 
-    origin = "" if hasattr(table, "columns") else f"{table}: "
-    frame = read_labels(table, ["model"]) if origin else table
-    if named := [name for name in frame.columns if names_models(str(name))]:
-        frame = frame.set_index(named[0])
-        frame.index = labels(frame.index)
-    return dict(zip(labels(frame.columns), (c for _, c in frame.items()), strict=True)), origin
+    frame = table if hasattr(table, "columns") else read_labels(table, ["model"], encoding)
+    with naming("" if frame is table else table):
+        if named := [name for name in frame.columns if names_models(str(name))]:
+            frame = frame.set_index(named[0])
+            frame.index = labels(frame.index)
+        if is_choice:
+            frame = frame[are_among(frame.index, models)]
+        columns = [Column(labels([name])[0], series) for name, series in frame.items()]
+        if factor is not None:
+            columns = [columns[find_name(factor, [each.name for each in columns], "factor")]]
+        rows = index_labels(frame.index, models)
+
+        def describe(row: int) -> str:
+            return f"model {rows[row]!r}" if rows else f"row {row + 1}"
+
+        return {c.name: pd.Series(levels(c.labels(), c.name, describe), rows) for c in columns}
 
 
-def read_factors(source: Any, models: tuple[str, ...]) -> dict[str, Families]:
-    """The checked families of each factor, from a file, a DataFrame or a mapping."""
-    factors, origin = _columns(source) if _is_table(source) else (source, "")
-    if not isinstance(factors, Mapping) or not factors:
-        raise InputError(f"{origin}there are no factors: each needs a column beside 'model'")
-    checked = {}
-    for name, families in factors.items():
-        try:
-            checked[str(name)] = check_families(families, models)
-        except InputError as error:
-            where = f"factor {name!r}: " if len(factors) > 1 else ""
-            raise InputError(f"{origin}{where}{error}") from error
+def read_factors(
+    source: Any,
+    models: tuple[str, ...],
+    factor: str | None = None,
+    is_choice: bool = False,
+    encoding: str | None = None,
+) -> dict[str, Families]:
+    """The checked families of each factor, from a file, a DataFrame or a mapping.
+
+    Of a table, `factor` takes one column. With `is_choice`, the user chose the models among
+    others, whose rows are passed over.
+    """
+    is_table = _is_table(source)
+    factors = _from_table(source, models, factor, is_choice, encoding) if is_table else source
+    with naming(source if isinstance(source, str | os.PathLike) else ""):
+        if not isinstance(factors, Mapping) or not factors:
+            raise InputError("there are no factors: each needs a column beside 'model'")
+        checked = {}
+        for name, families in factors.items():
+            with naming(f"factor {name!r}" if len(factors) > 1 else ""):
+                checked[str(name)] = check_families(families, models)
     return checked
 
 

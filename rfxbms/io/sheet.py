@@ -1,7 +1,7 @@
 """A table as it stood in its source, whatever the format, and the changes that users ask for."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +86,18 @@ def meaning(label: str) -> str | float:
     if not np.isnan(number):
         return number
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".") if label[1:] else label
+
+
+def levels(found: Sequence[str], column: str, describe: Callable[[int], str]) -> list[str]:
+    """Labels of groups or families, each spelled as it first was. None may be missing."""
+    spellings: dict[str | float, str] = {}
+    usual = {}
+    for label in dict.fromkeys(found):
+        if cells.is_missing(label):
+            what = f"has {label!r}, which marks a missing value," if label else "is blank"
+            raise InputError(f"column {column!r} {what} for {describe(found.index(label))}")
+        usual[label] = spellings.setdefault(meaning(label), label)
+    return [usual[label] for label in found]
 
 
 def matches(name: str, found: Coded, wanted: Sequence[str]) -> np.ndarray:

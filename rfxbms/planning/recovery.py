@@ -48,7 +48,11 @@ def _split(recovery: Any) -> tuple[tuple[str, ...], list[Any]]:
             f"recovery has shape {shape}, but must be (K, subjects, K), or map each generating "
             "model to the log evidences of the subjects that were simulated from it"
         )
-    given = [labels(names) for names in stack.batch.values() if names.dtype.kind in "OU"]
+    given = [
+        labels(names)
+        for names in stack.batch.values()
+        if names.dtype.kind in "OU" or set(labels(names)) == set(stack.models)
+    ]
     tables = [Evidence(values, stack.subjects, stack.models) for values in stack.values]
     return given[0] if given else stack.models, tables
 

@@ -86,7 +86,8 @@ def robustness(result: RobustnessResult, *, ax: Axes | None = None) -> Axes:
         np.array([each.protected_exceedance_probability[result.best] for each in variants]),
         np.full(len(names), 1 / len(result.result.names)),
     )
-    style.title(ax, f"{style.shortened(result.winner, 30)} by method and prior", result.converged)
+    name = result.result.names[result.best]
+    style.title(ax, f"{style.shortened(name, 30)} by method and prior", result.converged)
     return ax
 
 
@@ -102,7 +103,8 @@ def leave_one_out(result: RobustnessResult, *, ax: Axes | None = None) -> Axes:
     check_kind("leave_one_out", result, RobustnessResult, "robustness")
     subjects = result.result.subjects
     protected = result.leave_one_out.protected_exceedance_probability[:, result.best]
-    series = [(f"Protected EP of {result.winner}", protected, result.decisive_subjects)]
+    name = result.result.names[result.best]
+    series = [(f"Protected EP of {name}", protected, result.decisive_subjects)]
     if result.fixed and result.fixed_leave_one_out:
         best = result.fixed.log_posterior_probability.argmax()
         label = f"Fixed-effects probability of {result.fixed.names[best]}"

@@ -75,6 +75,8 @@ class ModelAverage(Printable):
         if isinstance(self.result, RandomEffectsResult):
             weights = f"each subject's attributions ({self.result.method})"
         heading = [*self.result.heading(), f"Estimates averaged over the models, by {weights}"]
+        used = {f"column {name!r}" for name in self.parameters}
+        heading[1] = wording.left_out(tuple(p for p in self.result.left_out if p not in used))
         notes = [
             "The columns summarise the subjects' averages. Inclusion: the mean probability of the "
             "models that have the parameter."

@@ -1,13 +1,18 @@
 """The result of a comparison between conditions."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from rfxbms.errors import quoted
 from rfxbms.evidence.table import describe_size
 from rfxbms.results import text
 from rfxbms.results.base import Report
 from rfxbms.results.random import RandomEffectsResult
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -21,6 +26,10 @@ class ConditionsResult(RandomEffectsResult):
     def _size(self) -> str:
         size = describe_size(self.evidence.values.shape).removesuffix("models")
         return f"{size}tuples of models over the conditions {quoted(self.conditions)}"
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for "same" and one for "different", with the omnibus risk."""
+        return super().to_frame().assign(omnibus_risk=np.repeat(self.omnibus_risk, 2))
 
     def to_dict(self) -> dict[str, Any]:
         names = ("conditions", "compared", "unit")

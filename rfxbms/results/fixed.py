@@ -88,12 +88,17 @@ class FixedEffectsResult(Result):
         return read_only(ratios / np.bincount(of_model)[of_model])
 
     @cached_property
+    def log_model_probability(self) -> Any:
+        """The logarithm of each model's posterior probability, with families or without."""
+        if self.grouping is None:
+            return self.log_posterior_probability
+        prior = (self.prior / np.bincount(self.grouping.of_model))[self.grouping.of_model]
+        return read_only(log_softmax(self._model_sums + np.log(prior), axis=-1))
+
+    @cached_property
     def model_probability(self) -> Any:
         """Each model's posterior probability, with families or without."""
-        if self.grouping is None:
-            return self.posterior_probability
-        of_family = self.posterior_probability[..., self.grouping.of_model]
-        return read_only(of_family * np.nan_to_num(self.share_within_family))
+        return read_only(np.exp(self.log_model_probability))
 
     @cached_property
     def group_log_evidence(self) -> Any:

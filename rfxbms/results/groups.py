@@ -1,5 +1,6 @@
 """The result of a comparison between groups."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from rfxbms.errors import listing
+from rfxbms.errors import listing, quoted
 from rfxbms.evidence.table import counted
 from rfxbms.results import ordering, text, wording
 from rfxbms.results.base import Printable, Report, read_only
@@ -135,7 +136,7 @@ class GroupsResult(Printable):
         frame = pd.concat(frames, names=["group"])
         for column, name in enumerate(self.groups):
             frame[f"probability_higher_than_{name}"] = self.probability_higher[:, column].ravel()
-        return frame
+        return frame.assign(probability_same=self.probability_same)
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as strict JSON can hold it."""
@@ -160,6 +161,11 @@ class GroupsResult(Printable):
                 columns[f"P(> {name})"] = shown
         return columns
 
+    def _shared_subjects(self) -> list[str]:
+        labelled = [each for each in self.groups.values() if each.evidence.has_subject_labels]
+        counts = collections.Counter(name for r in labelled for name in dict.fromkeys(r.subjects))
+        return [name for name, count in counts.items() if count > 1]
+
     def _notes(self) -> Iterator[str]:
         yield "EF: expected frequency. EP: exceedance probability."
         if len(self.groups) <= _MOST_GROUPS_IN_PAIRS:
@@ -169,6 +175,16 @@ class GroupsResult(Printable):
             "Probability that all groups have the same frequencies: "
             f"{text.small_probability(self.probability_same)}{error}"
         )
+        if self.pooled.grouping:
+            yield (
+                "That is about the models' frequencies, so groups also differ by their shares "
+                "within a family. To compare the families' alone, use family_evidence."
+            )
+        if shared := self._shared_subjects():
+            yield (
+                f"Subject {quoted(shared, 3)} is in more than one group. Groups must be different "
+                "people; for the same ones, compare conditions."
+            )
         if self.partitions is None:
             yield f"Partitions are ranked for up to {MOST_GROUPS_TO_PARTITION} groups."
         elif len(self.groups) > 2:

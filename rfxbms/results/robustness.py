@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rfxbms.errors import listing
+from rfxbms.errors import listing, quoted
 from rfxbms.results import text, wording
 from rfxbms.results.base import TIE, Printable, Report
 from rfxbms.results.fixed import FixedEffectsResult
@@ -28,6 +28,11 @@ _RANDOM_FIELDS = (
 def prior_label(result: RandomEffectsResult) -> str:
     """The prior's counts, in few letters."""
     return wording.prior(result.prior).split(maxsplit=2)[-1]
+
+
+def _winner(result: RandomEffectsResult) -> str | None:
+    best, second = np.argsort(-result.exceedance_probability, kind="stable")[:2]
+    return result.names[best] if result.is_ahead(best, second) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,9 +65,9 @@ class RobustnessResult(Printable):
         return int(self.result.exceedance_probability.argmax())
 
     @property
-    def winner(self) -> str:
-        """The model or family at that position."""
-        return self.result.names[self.best]
+    def winner(self) -> str | None:
+        """The model or family at that position. None if it does not lead by more than error."""
+        return _winner(self.result)
 
     @property
     def converged(self) -> bool:
@@ -81,17 +86,38 @@ class RobustnessResult(Printable):
     @cached_property
     def decisive_subjects(self) -> dict[str, str]:
         """Each subject without whom another model leads in EP, beyond error, and that model."""
-        winners = self.leave_one_out.exceedance_probability.argmax(axis=-1)
-        return self._named(winners, self.leave_one_out.is_ahead(winners, self.best))
+        if self.winner is None:
+            return {}
+        return self._named(self._rivals, self.leave_one_out.is_ahead(self._rivals, self.best))
+
+    @cached_property
+    def tying_subjects(self) -> dict[str, str]:
+        """Each subject without whom another model is level with the winner, and that model."""
+        if self.winner is None:
+            return {}
+        is_ahead, rivals = self.leave_one_out.is_ahead, self._rivals
+        return self._named(rivals, ~(is_ahead(rivals, self.best) | is_ahead(self.best, rivals)))
+
+    @cached_property
+    def _rivals(self) -> np.ndarray:
+        """The best of the other models, with each subject left out."""
+        is_best = np.arange(len(self.result.names)) == self.best
+        return np.where(is_best, -1, self.leave_one_out.exceedance_probability).argmax(axis=-1)
 
     @cached_property
     def fixed_decisive_subjects(self) -> dict[str, str] | None:
-        """Likewise for the posterior probability under fixed effects."""
+        """Likewise for the posterior probability under fixed effects, unless that is tied."""
         if self.fixed is None or self.fixed_leave_one_out is None:
             return None
+        if self._is_fixed_tied:
+            return {}
         scores = self.fixed_leave_one_out.log_posterior_probability
         lead = scores.max(axis=-1) - scores[:, self.fixed.log_posterior_probability.argmax()]
         return self._named(scores.argmax(axis=-1), lead > TIE)
+
+    @property
+    def _is_fixed_tied(self) -> bool:
+        return bool(self.fixed and np.ptp(np.sort(self.fixed.posterior_probability)[-2:]) <= TIE)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each model, in each variant and with each subject left out."""
@@ -115,9 +141,9 @@ class RobustnessResult(Printable):
         def main(result: RandomEffectsResult) -> dict[str, Any]:
             return {name: getattr(result, name) for name in ("method", "prior", *_RANDOM_FIELDS)}
 
-        names = ("winner", "converged", "decisive_subjects", "fixed_decisive_subjects")
+        names = "winner converged decisive_subjects tying_subjects fixed_decisive_subjects"
         fixed = self.fixed_leave_one_out
-        fields = {name: getattr(self, name) for name in names} | {
+        fields = {name: getattr(self, name) for name in names.split()} | {
             "names": self.result.names,
             "subjects": self.result.subjects,
             "variants": [main(each) for each in self.ordered_variants],
@@ -127,20 +153,26 @@ class RobustnessResult(Printable):
         return dict(text.plain(fields))
 
     def _notes(self) -> Iterator[str]:
-        def changes(decisive: dict[str, str] | None) -> str:
-            if not decisive:
-                return "No subject alone changes the winner."
+        def changes(is_tied: bool, decisive: Any, tying: Any = ()) -> str:
+            if is_tied:
+                return "With all subjects, the lead is tied or too close to call."
             each = [f"without subject {who!r} it is {model}" for who, model in decisive.items()]
-            return f"The winner changes: {listing(each, separator='; ')}."
+            parts = [f"The winner changes: {listing(each, separator='; ')}."] if each else []
+            if tying:
+                who = quoted(list(tying))
+                parts.append(f"Without subject {who}, the lead is tied or too close to call.")
+            return " ".join(parts) or "No subject alone changes the winner."
 
         def span(values: np.ndarray) -> str:
             return f"{text.probability(values.min())} to {text.probability(values.max())}"
 
-        yield f"EP and protected EP are those of {self.winner}. * marks the analysis itself."
+        name = self.result.names[self.best]
+        yield f"EP and protected EP are those of {name}. * marks the analysis itself."
         protected = self.leave_one_out.protected_exceedance_probability[:, self.best]
         yield (
-            f"Random effects, with each subject left out: {self.winner} has a protected EP from "
-            f"{span(protected)}. {changes(self.decisive_subjects)}"
+            f"Random effects, with each subject left out: {name} has a protected EP from "
+            f"{span(protected)}. "
+            f"{changes(self.winner is None, self.decisive_subjects, self.tying_subjects)}"
         )
         if self.fixed and self.fixed_leave_one_out:
             best = self.fixed.log_posterior_probability.argmax()
@@ -148,7 +180,7 @@ class RobustnessResult(Printable):
                 f"Fixed effects, with each subject left out: {self.fixed.names[best]} has a "
                 f"posterior probability from "
                 f"{span(self.fixed_leave_one_out.posterior_probability[:, best])}. "
-                f"{changes(self.fixed_decisive_subjects)}"
+                f"{changes(self._is_fixed_tied, self.fixed_decisive_subjects)}"
             )
 
     def report(self) -> Report:
@@ -156,7 +188,7 @@ class RobustnessResult(Printable):
         columns = {
             "method": [each.method + " *" * (each is self.result) for each in rows],
             "prior": [prior_label(each) for each in rows],
-            "winner": [each.names[each.exceedance_probability.argmax()] for each in rows],
+            "winner": [_winner(each) or "(tied)" for each in rows],
             "EP": [text.probability(each.exceedance_probability[self.best]) for each in rows],
             "protected EP": [
                 text.probability(each.protected_exceedance_probability[self.best]) for each in rows
