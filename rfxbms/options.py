@@ -6,3 +6,5 @@ METRIC_CHOICES = (
     "log-evidence, free-energy or elpd (taken as they are); bic, aic or deviance (-x/2); "
     "nll (-x); weights (log x)"
 )
+
+NUM_WARMUP = 500

@@ -12,6 +12,7 @@ from rfxbms.errors import ConvergenceWarning, listing
 from rfxbms.evidence import arguments
 from rfxbms.evidence.checks import Checked, check_evidence, describe_cell
 from rfxbms.io.factors import read_families
+from rfxbms.options import NUM_WARMUP
 from rfxbms.results import wording
 from rfxbms.results.base import read_only
 from rfxbms.results.fixed import FixedEffectsResult, centred_sums
@@ -30,7 +31,7 @@ def random_effects(
     max_sweeps: int | None = None,
     num_chains: int | None = None,
     num_draws: int | None = None,
-    num_warmup: int = 1000,
+    num_warmup: int = NUM_WARMUP,
 ) -> RandomEffectsResult:
     """Find how frequent each model is in the population, if subjects may differ in their model.
 

@@ -15,7 +15,7 @@ from rfxbms import (
     likeliest_frequency,
 )
 from rfxbms.core.quadrature import count_exceedance
-from rfxbms.core.special import exp_digamma, log_peak_density
+from rfxbms.core.special import exp_digamma, log_gamma, log_peak_density
 from tests import oracles
 from tests.support import close, needs_shared, reference
 
@@ -84,6 +84,8 @@ def test_special_functions_match_scipy():
     with jax.enable_x64(True):
         factor, exponent = map(np.asarray, jax.jit(exp_digamma)(alpha))
         peak = np.asarray(jax.jit(log_peak_density)(alpha))
+        wide = np.geomspace(1e-12, 1e9, 200)
+        np.testing.assert_allclose(jax.jit(log_gamma)(wide), special.gammaln(wide), 1e-14, 1e-13)
     np.testing.assert_allclose(np.log(factor) + exponent, special.digamma(alpha), 1e-13, 1e-13)
     close(peak, alpha * np.log(alpha) - alpha - special.gammaln(alpha), 1e-12)
 

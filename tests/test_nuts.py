@@ -1,3 +1,5 @@
+import warnings
+
 import jax.monitoring
 import numpy as np
 import pytest
@@ -82,3 +84,13 @@ def test_the_command_line_shows_the_diagnostics(cli, saved):
     path = saved("".join(",".join(map(str, row)) + "\n" for row in TABLE))
     done = cli("fit", path, "--metric", "log-evidence", "--method", "nuts")
     assert all(word in done.out for word in ("Method: nuts", "R-hat 1.00", "ESS", "0 divergences"))
+
+
+def test_a_run_that_diverges_starts_again_with_smaller_steps(monkeypatch):
+    def divergences(*acceptances):
+        monkeypatch.setattr("rfxbms.engines.nuts._TARGET_ACCEPTANCES", acceptances)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return nuts(TABLE, num_draws=250).diagnostics["divergences"]
+
+    assert divergences(0.1) > 0
+    assert divergences(0.1, 0.95) == 0

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from rfxbms.errors import InputError, quoted
-from rfxbms.options import METHODS
+from rfxbms.options import METHODS, NUM_WARMUP
 
 
 def comma_list(text: str) -> list[str]:
@@ -68,7 +68,7 @@ def add_analysis(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--max-sweeps", type=int, metavar="N", help="where gibbs gives up")
     group.add_argument("--num-chains", type=int, metavar="N", help="for nuts (default 4)")
     group.add_argument("--num-draws", type=int, metavar="N", help="for each chain of nuts")
-    group.add_argument("--num-warmup", type=int, default=1000, metavar="N", help="likewise")
+    group.add_argument("--num-warmup", type=int, default=NUM_WARMUP, metavar="N", help="likewise")
 
 
 def analysis(arguments: argparse.Namespace) -> dict[str, Any]:

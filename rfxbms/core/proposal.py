@@ -140,6 +140,6 @@ def log_density_over_prior(
         return dirichlets
     white = jnp.matmul(proposal.whitening, r[:-1] - proposal.mean[:, None], precision="highest")
     log_volume = jnp.log(jnp.diag(proposal.cholesky) * (2 * np.pi) ** 0.5).sum()
-    log_prior = ((prior - 1)[:, None] * log_r).sum(axis=0) - log_beta(prior)
+    log_prior = jnp.matmul(prior - 1, log_r, precision="highest") - log_beta(prior)
     gaussian = np.log(shares[-1]) - (white**2).sum(axis=0) / 2 - log_volume - log_prior
     return jnp.logaddexp(dirichlets, gaussian)

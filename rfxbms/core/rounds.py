@@ -22,7 +22,7 @@ from rfxbms.core.tally import Tally
 
 DRAWS_PER_ROUND = 8
 
-# Below this prior count, moving whole clusters gains more than it costs.
+# Up to this prior count, moving whole clusters gains more than it costs.
 _SPARSE_PRIOR = 1 / 8
 
 
@@ -34,7 +34,7 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, prior: Prior) -> "Traits":
-        return cls(bool(np.ptp(prior.counts) == 0), bool(prior.model_counts.min() < _SPARSE_PRIOR))
+        return cls(bool(np.ptp(prior.counts) == 0), bool(prior.model_counts.min() <= _SPARSE_PRIOR))
 
 
 class Round(NamedTuple):

@@ -1,8 +1,8 @@
 """Gamma-function pieces in the forms that the kernels need.
 
-`log_peak_density` and `exp_digamma` shift their argument up by Γ(x + 1) = x Γ(x) and then use an
-asymptotic series. They are several times faster than JAX's general `gammaln` and `digamma`, and
-keep their precision for large arguments.
+`log_peak_density`, `exp_digamma` and `log_gamma` shift their argument up by Γ(x + 1) = x Γ(x) and
+then use an asymptotic series. They are several times faster than JAX's general `gammaln` and
+`digamma`, and keep their precision for large arguments.
 """
 
 import math
@@ -10,7 +10,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-# From here up, both series are exact to about 1e-14.
+# From here up, the series are exact to about 1e-14.
 _SHIFT = 10
 
 # x (log Γ(x) - Stirling's formula), as a polynomial in 1 / x², highest power first.
@@ -57,6 +57,16 @@ def exp_digamma(alpha: Array) -> tuple[Array, Array]:
     reciprocals = sum(1 / pair for pair in _mirrored_products(alpha))
     series = inverse_square * _polynomial(_DIGAMMA, inverse_square)
     return factor, series - (2 * alpha + (_SHIFT - 1)) * reciprocals
+
+
+def log_gamma(alpha: Array) -> Array:
+    """log Γ(α), from the integral of the series of `exp_digamma`, whose terms it shares."""
+    factor = alpha + (_SHIFT - 0.5)
+    inverse_square = factor**-2
+    integrals = tuple(c / (2 * (len(_DIGAMMA) - j) - 1) for j, c in enumerate(_DIGAMMA))
+    series = _polynomial(integrals, inverse_square) / factor - 0.5 * math.log(2 * math.pi)
+    rising = math.prod(pair * inverse_square for pair in _mirrored_products(alpha))
+    return (alpha - 0.5) * jnp.log(factor) - factor - series - jnp.log(rising)
 
 
 def log_beta(alpha: Array, axis: int = -1) -> Array:

@@ -22,14 +22,13 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from rfxbms.core.likelihood import Centred, LogEvidence, against_null, centre, log_product
-from rfxbms.core.special import exp_digamma, log_beta
+from rfxbms.core.special import exp_digamma, log_beta, log_gamma
 
 MAX_ITERATIONS = 1_000_000
 
 # The factor by which the longest allowed extrapolation grows after a success, and shrinks after a
 # failure.
 _STRIDE_FACTOR = 4.0
-
 
 # From this prior count up there is one fixed point.
 _CONCAVE_PRIOR = 1 / 2
@@ -76,7 +75,7 @@ def _evaluator(tables: Centred, prior: Array, in_log_space: bool) -> _Evaluate:
             totals = (likelihood * weights).sum(axis=1)
             next_counts = weights * (likelihood * (tables.present / totals)[:, None]).sum(axis=0)
             fit = log_product(jnp.where(tables.present, totals, 1))
-        return _Point(counts, next_counts, fit + (lax.lgamma(alpha) - counts * digamma).sum(axis=0))
+        return _Point(counts, next_counts, fit + (log_gamma(alpha) - counts * digamma).sum(axis=0))
 
     return evaluate
 

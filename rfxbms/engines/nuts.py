@@ -40,7 +40,8 @@ _FIRST_DRAWS, _MOST_DRAWS = 2_000, 32_000
 # Iterations in one compiled call.
 _SEGMENT = 250
 
-_TARGET_ACCEPTANCE = 0.95
+# A run in which a draw diverges starts again with the next of these, and so with smaller steps.
+_TARGET_ACCEPTANCES = (0.95, 0.99, 0.998)
 
 # The evidence rests on so many blocks of so many draws, and its proposal on so many other draws.
 _BRIDGE_BLOCKS, _BRIDGE_LENGTH, _PILOT_DRAWS = 32, 128, 1024
@@ -59,7 +60,9 @@ def _compiled(num_warmup: int, targets: tuple[Any, ...]) -> tuple[Callable[..., 
     def potential_for(table: Array, prior: Array) -> Callable[[Any], Any]:
         return functools.partial(potential_energy, hierarchy, (table, prior), {"sum_out": True})
 
-    def prepared(key: Array, table: Array, prior: Array) -> tuple[Any, Callable[..., Any]]:
+    def prepared(
+        key: Array, table: Array, prior: Array, acceptance: float
+    ) -> tuple[Any, Callable[..., Any]]:
         init_kernel, sample_kernel = hmc(potential_fn_gen=potential_for, algo="NUTS")
         key, start_key = jax.random.split(key)
         # The chains start apart, but with about the right total.
@@ -68,19 +71,21 @@ def _compiled(num_warmup: int, targets: tuple[Any, ...]) -> tuple[Callable[..., 
         state = init_kernel(
             start,
             num_warmup,
-            target_accept_prob=_TARGET_ACCEPTANCE,
+            target_accept_prob=acceptance,
             model_args=(table, prior),
             rng_key=key,
         )
         return state, sample_kernel
 
-    def start_chain(chain: Array, table: Array, prior: Array, stream: int, seed: int) -> Any:
+    def start_chain(chain: Array, stream: int, seed: int, *shared: Any) -> Any:
         key = fold_in(fold_in(random_key(seed), stream), chain)
-        return prepared(jax.random.key(key), table, prior)[0]
+        return prepared(jax.random.key(key), *shared)[0]
 
-    def advance_chain(state: Any, table: Array, prior: Array) -> tuple[Any, _Draws, Array]:
+    def advance_chain(
+        state: Any, table: Array, prior: Array, acceptance: float
+    ) -> tuple[Any, _Draws, Array]:
         # NumPyro's sampling kernel works only after its initial kernel, whose result is not needed.
-        _, sample_kernel = prepared(state.rng_key, table, prior)
+        _, sample_kernel = prepared(state.rng_key, table, prior, acceptance)
 
         def step(old: Any, _: None) -> tuple[Any, tuple[Array, dict[str, Array]]]:
             new = sample_kernel(old, model_args=(table, prior))
@@ -106,17 +111,22 @@ class _Run:
     """The chains of one table, in groups that each run side by side."""
 
     def __init__(
-        self, table: np.ndarray, stream: int, prior: np.ndarray, settings: Settings
+        self,
+        table: np.ndarray,
+        stream: int,
+        prior: np.ndarray,
+        acceptance: float,
+        settings: Settings,
     ) -> None:
         per_device = 1 if on_cpu() else _ACCELERATOR_CHAINS
         usual = max(_CPU_CHAINS, per_device * len(devices()))
         self.num_chains = settings.num_chains or usual
         size = len(devices()) * (1 if on_cpu() else -(-self.num_chains // len(devices())))
         start, self._advance = _compiled(settings.num_warmup, devices())
-        self._shared, self._num_warmup = (table, prior), settings.num_warmup
+        self._shared, self._num_warmup = (table, prior, acceptance), settings.num_warmup
         with float64():
             self._states = [
-                start((np.arange(first, first + size),), (table, prior, stream, settings.seed))
+                start((np.arange(first, first + size),), (stream, settings.seed, *self._shared))
                 for first in range(0, self.num_chains, size)
             ]
         self._segments: list[list[_Draws]] = [[] for _ in self._states]
@@ -170,6 +180,23 @@ class _Health(NamedTuple):
         return self.r_hat <= LARGEST_R_HAT and self.effective_size >= SMALLEST_EFFECTIVE_SIZE
 
 
+def _sample(
+    table: np.ndarray, stream: int, prior: np.ndarray, settings: Settings
+) -> tuple[_Run, _Draws, _Health]:
+    """Run until the chains have mixed without a divergence, or nothing is left to try."""
+    for acceptance in _TARGET_ACCEPTANCES:
+        run = _Run(table, stream, prior, acceptance, settings)
+        num_draws = settings.num_draws or _FIRST_DRAWS
+        health = _Health.of(draws := run.extend_to(num_draws))
+        while not (health.has_mixed or health.divergences or settings.num_draws):
+            if (num_draws := 2 * num_draws) > _MOST_DRAWS:
+                break
+            health = _Health.of(draws := run.extend_to(num_draws))
+        if not health.divergences:
+            break
+    return run, draws, health
+
+
 def _log_evidence(draws: _Draws, table: np.ndarray, prior: Prior, seed: int) -> Any:
     """Fit the proposal to the first fifth of each chain, and bridge with the rest."""
 
@@ -219,13 +246,9 @@ def solve(problem: Problem, settings: Settings) -> NutsSolution:
     collector, kept_counts = Collector(len(tables)), []
     for index in range(len(tables)):
         table = pad_subjects(tables[[index]], padded_size(tables.shape[1]))[0]
-        run = _Run(table, int(problem.stream(index)), prior.model_counts, settings)
-        num_draws = settings.num_draws or _FIRST_DRAWS
-        health = _Health.of(draws := run.extend_to(num_draws))
-        while not (health.has_mixed or settings.num_draws or num_draws >= _MOST_DRAWS):
-            num_draws *= 2
-            health = _Health.of(draws := run.extend_to(num_draws))
-
+        run, draws, health = _sample(
+            table, int(problem.stream(index)), prior.model_counts, settings
+        )
         alpha = prior.model_counts + draws.counts
         exceedance = over_alpha(core.exceedance_probability, prior.alpha(draws.counts))
         evidence, *errors = _log_evidence(draws, table, prior, settings.seed)

@@ -7,7 +7,7 @@ import numpy as np
 from rfxbms.core.prior import Prior
 from rfxbms.evidence import arguments
 from rfxbms.evidence.checks import check_choice
-from rfxbms.options import METHODS
+from rfxbms.options import METHODS, NUM_WARMUP
 
 SINGLE_TABLE_ERROR = 0.002
 BATCH_ERROR = 0.01
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
     max_sweeps: int | None = None
     num_chains: int | None = None
     num_draws: int | None = None
-    num_warmup: int = 1000
+    num_warmup: int = NUM_WARMUP
 
     def checked(self) -> "Settings":
         """The same settings as plain numbers, if all are in range."""

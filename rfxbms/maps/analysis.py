@@ -23,6 +23,7 @@ from rfxbms.maps.selected import without_small_clusters
 from rfxbms.maps.spaces import Surface
 from rfxbms.maps.stack import read_stack
 from rfxbms.maps.study import open_study
+from rfxbms.options import NUM_WARMUP
 from rfxbms.results.base import members_by_name, read_only
 
 
@@ -49,7 +50,7 @@ def random_effects_maps(
     max_sweeps: int | None = None,
     num_chains: int | None = None,
     num_draws: int | None = None,
-    num_warmup: int = 1000,
+    num_warmup: int = NUM_WARMUP,
 ) -> MapsResult:
     """Run `random_effects` at every voxel of a volume, or vertex of a surface.
 

@@ -21,6 +21,10 @@ from rfxbms.runtime.progress import progress_bar
 _CPU_CHUNK = (2**16, 128)
 _ACCELERATOR_CHUNK = (2**24, 2**16)
 
+# Use the widest vectors that the processor has. LLVM's higher levels take longer to compile, and
+# make the recursion of `exact` slower.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+
 # A short batch is padded to one of these.
 _SHORT_CHUNKS = (1, 16, 256, 4096)
 
@@ -91,11 +95,13 @@ def across(targets: tuple[Any, ...], function: Callable[..., Any]) -> Callable[.
     )
 
 
-def _named_jit(function: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _named_jit(
+    function: Callable[..., Any], kernel: Callable[..., Any], targets: tuple[Any, ...]
+) -> Callable[..., Any]:
     """Compile `function` under the name of the kernel that it wraps, for logs and profiles."""
     named = functools.partial(function)
     named.__name__ = kernel.__name__  # type: ignore[attr-defined]
-    return jax.jit(named)
+    return jax.jit(named, compiler_options=_CPU_OPTIONS if targets[0].platform == "cpu" else None)
 
 
 def over_group(function: Callable[..., Any], targets: tuple[Any, ...]) -> Callable[..., Any]:
@@ -109,7 +115,7 @@ def over_group(function: Callable[..., Any], targets: tuple[Any, ...]) -> Callab
         takes_turns = targets[0].platform == "cpu" or len(jax.tree.leaves(rows)[0]) == 1
         return lax.map(one, rows) if takes_turns else jax.vmap(one)(rows)
 
-    return _named_jit(across(targets, on_one_device), function)
+    return _named_jit(across(targets, on_one_device), function, targets)
 
 
 @functools.cache
@@ -120,7 +126,7 @@ def _compiled(
         parts = lax.map(lambda chunk: kernel(*chunk, *shared, **dict(options)), block)
         return jax.tree.map(lambda part: lax.collapse(part, 0, 2), parts)
 
-    return _named_jit(across(targets, over_chunks), kernel)
+    return _named_jit(across(targets, over_chunks), kernel, targets)
 
 
 def _layout(num_rows: int, values_per_row: int) -> tuple[int, int, tuple[Any, ...]]:
