@@ -14,7 +14,7 @@ from rfxbms.evidence.arguments import real_array
 _SUM_TOLERANCE = 1e-3
 
 # `az.extract` stacks the first two into the third.
-_DRAW_DIMS = ("chain", "draw", "sample")
+DRAW_DIMS = ("chain", "draw", "sample")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -49,7 +49,7 @@ class Draws:
             source, axis = _named(source.get_samples(), name), 0
         elif hasattr(source, "posterior") or hasattr(source, "data_vars"):
             source = _named(getattr(source, "posterior", source).data_vars, name)
-        if pooled := [dim for dim in _DRAW_DIMS if dim in getattr(source, "dims", ())]:
+        if pooled := [dim for dim in DRAW_DIMS if dim in getattr(source, "dims", ())]:
             last = [dim for dim in source.dims if dim == "model"]
             source, axis = source.transpose(*pooled, ..., *last).values, tuple(range(len(pooled)))
         is_traced = isinstance(source, jax.core.Tracer)

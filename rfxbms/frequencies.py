@@ -16,7 +16,7 @@ from rfxbms.core import draws as of_draws
 from rfxbms.core import frequencies as core
 from rfxbms.core.frequencies import DirichletMixture
 from rfxbms.core.quadrature import num_nodes
-from rfxbms.draws import Draws
+from rfxbms.draws import DRAW_DIMS, Draws
 from rfxbms.errors import InputError
 from rfxbms.evidence.arguments import check_alpha, real_array
 from rfxbms.runtime.batching import map_rows, power_of_two_within
@@ -104,9 +104,7 @@ def _evaluate(kernel: Callable[..., Any], draws_kernel: Callable[..., Any], post
         *batch, size, num_models = posterior.values.shape
         rows = posterior.values.reshape(-1, size, num_models)
         return map_rows(draws_kernel, (rows,), values_per_row=rows[0].size).reshape(*batch, -1)
-    if hasattr(posterior, "get_samples") or {"chain", "draw"} <= set(
-        getattr(posterior, "dims", ())
-    ):
+    if hasattr(posterior, "get_samples") or set(DRAW_DIMS) & set(getattr(posterior, "dims", ())):
         raise InputError("these are samples, not Dirichlet parameters; wrap them in rfxbms.Draws")
     if is_traced:
         if is_mixture:

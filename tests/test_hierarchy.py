@@ -72,7 +72,10 @@ def test_draws_must_be_frequencies(values):
 def test_stacked_draws_are_found_by_the_name_of_their_dimension():
     r = np.random.default_rng(0).dirichlet([3, 2, 1], 50)
     for name in ("sample", "draw"):
-        close(Draws(xr.DataArray(r.T, dims=["model", name])).values, r, 0)
+        stacked = xr.DataArray(r.T, dims=["model", name])
+        close(Draws(stacked).values, r, 0)
+        with pytest.raises(InputError, match="wrap them in rfxbms.Draws"):
+            rfxbms.exceedance_probability(stacked)
 
 
 @pytest.mark.parametrize("axis", [2, 5, (0, 0), (), 0.5])
