@@ -166,10 +166,12 @@ def exact_means(
     statistics: Float[Array, "statistics states"],
     *,
     in_log_space: bool,
-) -> tuple[Float[Array, "tables statistics"], LogEvidence]:
+    keeps_weights: bool,
+) -> tuple[Float[Array, "tables statistics"], LogEvidence, Float[Array, "tables states"] | None]:
     """The posterior means of quantities that depend on the counts alone, and the log evidence."""
     weights, evidence = exact_weights(log_evidence, lattice, in_log_space=in_log_space)
-    return jnp.matmul(statistics, weights.T, precision="highest").T, evidence
+    means = jnp.matmul(statistics, weights.T, precision="highest").T
+    return means, evidence, weights if keeps_weights else None
 
 
 def exact_attribution(

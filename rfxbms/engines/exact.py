@@ -56,7 +56,9 @@ class _Plan(NamedTuple):
     components: np.ndarray | None  # (states,): with families, many states share a component
     statistics: np.ndarray  # (K + F, padded states): expected frequencies, then exceedances
 
-    def run(self, kernel: Callable[..., Any], tables: np.ndarray, *shared: Any) -> Any:
+    def run(
+        self, kernel: Callable[..., Any], tables: np.ndarray, *shared: Any, **options: bool
+    ) -> Any:
         # The recursion gathers whole rows of a chunk, so it gains from more than fit the cache.
         values = max(len(self.lattice.log_prior) // 8, 1024)
         return map_rows(
@@ -67,6 +69,7 @@ class _Plan(NamedTuple):
             values_per_row=values,
             num_subjects=self.size,
             in_log_space=self.in_log_space,
+            **options,
         )
 
 
@@ -111,13 +114,15 @@ class ExactSolution(Solution):
     """One Dirichlet for each count vector. A dropped subject counts as one with flat evidence."""
 
     method = "exact"
+    kept_weights: np.ndarray | None  # those of a batch would fill memory, and are found again
 
     @property
     def num_components(self) -> int:
         return kernels.num_states(*self.tables.shape[1:])
 
     def _weights(self, rows: slice) -> np.ndarray:
-        weights, _ = _plan_for(self.problem).run(kernels.exact_weights, self.tables[rows])
+        if (weights := self.kept_weights) is None:
+            weights, _ = _plan_for(self.problem).run(kernels.exact_weights, self.tables[rows])
         return np.asarray(weights[:, : self.num_components])
 
     def posterior(self, rows: slice) -> DirichletMixture:
@@ -141,7 +146,9 @@ def solve(problem: Problem) -> ExactSolution:
     """Run the recursion for every table."""
     num_tables, _, num_models = problem.tables.shape
     plan = _plan_for(problem)
-    means, log_evidence = plan.run(kernels.exact_means, problem.tables, plan.statistics)
+    means, log_evidence, weights = plan.run(
+        kernels.exact_means, problem.tables, plan.statistics, keeps_weights=num_tables == 1
+    )
     np.minimum(means, 1, out=means)  # rounding can pass 1
     return ExactSolution(
         problem=problem,
@@ -149,4 +156,5 @@ def solve(problem: Problem) -> ExactSolution:
         exceedance_probability=means[:, num_models:],
         log_evidence=log_evidence,
         converged=np.ones(num_tables, bool),
+        kept_weights=weights,
     )
