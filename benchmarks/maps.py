@@ -20,7 +20,6 @@ from benchmarks import peers
 from benchmarks.measure import Row, duration, per_item, speedup
 
 NUM_SUBJECTS, NUM_VOXELS = 30, 200_000
-SAMPLED_VOXELS = 10_000
 PEER_VOXELS = 200
 
 # MNI space at 2 mm, of which a brain fills the same share at any number of voxels.
@@ -88,11 +87,11 @@ def run(study, method):
     return Run(elapsed, peak, sum(sizes) * study.num_voxels, record)
 
 
-def against_peer(study, method, target, note=""):
+def against_peer(study, method, target):
     done = run(study, method)
     theirs = per_item(peers.groupbmc_fit, study.sample) * study.num_voxels
     work = (
-        f"`rfxbms maps`, {study.num_voxels:,} voxels{note}, {NUM_SUBJECTS} × {study.num_models}, "
+        f"`rfxbms maps`, {study.num_voxels:,} voxels, {NUM_SUBJECTS} × {study.num_models}, "
         f"`{done.record['method']}`, whole process"
     )
     row = speedup(work, done.seconds, theirs, "groupBMC", target)
@@ -108,8 +107,8 @@ def whole_brain():
 
 
 def sampled_maps():
-    with simulated(SAMPLED_VOXELS, 10) as study:
-        yield against_peer(study, "auto", 5, f" (not {NUM_VOXELS:,}; start-up weighs more)")
+    with simulated(NUM_VOXELS, 10) as study:
+        yield against_peer(study, "auto", 5)
 
 
 def larger_maps():

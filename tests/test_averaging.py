@@ -31,6 +31,13 @@ ARRAY = xr.DataArray(VALUES, [SUBJECTS, TABLE.columns, ("parameter", ["rate", "b
         ARRAY[::-1, ::-1, ::-1].T,
         ARRAY[::-1, ::-1].to_dataset("parameter"),
         {model: frame[::-1].to_dict("index") for model, frame in FRAMES.items()},
+        {
+            model: frame.reset_index(names="rat")[::-1].reset_index(drop=True)
+            for model, frame in FRAMES.items()
+        },
+        {model: ARRAY.sel(model=model)[::-1].T for model in TABLE},
+        {model: ARRAY.sel(model=model)[::-1].to_dataset("parameter") for model in TABLE},
+        ARRAY.to_dataset("parameter").assign(note=ARRAY.subject),
         {**FRAMES, "bias": FRAMES["bias"].rename(columns=str.title)},
     ],
 )
@@ -79,6 +86,12 @@ def test_dropped_subjects_do_not_shift_the_others():
         (TABLE, LONG.assign(rate=np.inf), "'rate' is infinite"),
         (TABLE, LONG.drop(columns="model"), "column named 'model'"),
         (TABLE, VALUES[:, :2], "shape"),
+        (TABLE, {m: VALUES[:, 0, : len(m) // 2] for m in TABLE}, "name the columns"),
+        (
+            TABLE,
+            {m: f.reset_index(drop=True).assign(who=list("uvwxyz")) for m, f in FRAMES.items()},
+            "no row for subject 's0'",
+        ),
         (TABLE, ARRAY[1:], "no row for subject 's0'"),
         (TABLE, LONG[1:], "no row of estimates for subject 's0', model 'rl'"),
         (TABLE, {**FRAMES, "rl": {"rate": [1, 2], "beta": [1]}}, "model 'rl': .* no table"),
@@ -122,3 +135,17 @@ def test_the_evidence_is_no_parameter_and_parameters_are_not_left_out(cli, saved
     words = ("average", path, "--metric", "bic", *words)
     assert json.loads(cli(*words, "--json").out)["parameters"] == ["rate", "beta"]
     assert "'rate'" not in cli(*words).out
+
+
+def test_one_parameter_keeps_its_name_its_labels_and_its_mask():
+    result, expected = random_effects(TABLE), (WEIGHTS * VALUES[..., 0]).sum(axis=1)
+    for part in (
+        lambda model: FRAMES[model].rate[::-1],
+        lambda model: ARRAY.sel(model=model, parameter="rate")[::-1].rename("rate"),
+    ):
+        found = average_parameters(result, {model: part(model) for model in TABLE})
+        close(found.to_frame()["rate"], expected, 1e-12)
+    with pytest.raises(InputError, match="no estimate for subject 's0', model 'rl'"):
+        average_parameters(result, np.ma.masked_equal(VALUES[..., 0], VALUES[0, 0, 0]))
+    with pytest.raises(InputError, match="where= needs"):
+        average_parameters(result, FRAMES, where={"run": 1})

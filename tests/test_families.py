@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from scipy import optimize, special
 
@@ -227,3 +228,16 @@ def test_factors_go_with_a_choice_of_models_and_with_robustness(cli, saved, tmp_
     }
     assert factors["kind"]["robustness"]["names"] == ["guessing", "learning"]
     assert set(pd.read_csv(tmp_path / "out" / "robustness.csv").factor) == {"kind", "bias"}
+
+
+def test_labelled_families_and_priors_are_never_read_by_position():
+    coords = {"model": MODELS[::-1]}
+    expected = {"b": ("chance",), "a": tuple(MODELS[:3])}
+    for families in (
+        xr.DataArray(list("baaa"), coords),
+        pd.DataFrame({"name": MODELS[::-1], "kind": list("baaa")}),
+    ):
+        assert fixed_effects(TABLE, families=families).families == expected
+    close(random_effects(TABLE, prior=xr.DataArray([4, 3, 2, 1], coords)).prior, [1, 2, 3, 4], 0)
+    frequencies = xr.DataArray([0.1, 0.2, 0.3, 0.4], coords)
+    assert rfxbms.power(5, frequencies=frequencies).names == tuple(MODELS[::-1])

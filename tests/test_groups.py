@@ -159,3 +159,13 @@ def test_the_printout_says_what_was_compared():
     assert "'p', 'q' is in more than one group" in notes(same_people)
     assert "more than one group" not in notes([A, C])
     assert "family_evidence" in notes([A, C], families=list("xxy"))
+
+
+def test_genotypes_stay_apart_and_two_spellings_of_a_number_are_refused(cli, saved):
+    frame = pd.DataFrame(np.vstack([A, B]), columns=list("xyz"))
+    words = ("--metric", "log-evidence", "--by", "gene")
+    path = saved(frame.assign(gene=["AA", "Aa", "Aa", "aa", "aa"]).to_csv(index=False))
+    assert "AA (1 subject), Aa (2 subjects), aa (2 subjects)" in cli("groups", path, *words).prose
+    groups = saved("gene\n1.1\n1.10\n2\n2\n2\n", "g.csv")
+    done = cli("groups", saved(frame.to_csv(index=False)), *words, "--groups", groups)
+    assert "'1.1' and '1.10', which could be one label or two" in done.err

@@ -80,7 +80,7 @@ def test_the_flag(cli):
 def test_a_subject_without_whom_the_lead_is_tied_is_named():
     result = robustness([[0, -9], [-9, 0]] * 6 + [[0, -9], [0, 0]])
     assert result.tying_subjects == dict.fromkeys(map(str, range(1, 14, 2)), "model2")
-    assert "Without subject '1', '3'" in " ".join(repr(result).split())
+    assert " ".join(repr(result).split()).count("Without subject '1', '3'") == 2
 
 
 def test_a_tied_result_has_no_winner_to_change():

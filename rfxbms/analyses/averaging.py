@@ -52,7 +52,7 @@ def average_parameters(
         with a connection. With "skip" the average is over the models that have it.
     **reading
         For one table: `subject`, `model`, `where`, `sheet`, `decimal` or `encoding`, as in
-        `read_evidence`.
+        `read_evidence`. For a mapping: `subject`.
 
     Returns
     -------

@@ -8,18 +8,19 @@ import numpy as np
 
 from rfxbms.errors import InputError, listing, quoted
 from rfxbms.evidence.checks import MAX_MODELS
-from rfxbms.evidence.table import index_labels, labels
+from rfxbms.evidence.table import as_pandas, index_labels, labels
 
 PRIOR_RANGE = (1e-12, 1e9)
 ALPHA_RANGE = (1e-100, 1e15)
 
 
 def real_array(name: str, value: Any) -> np.ndarray:
-    """`value` in float64."""
+    """`value` in float64, with NaN where it is masked."""
     try:
         array = np.asarray(value)
         if array.dtype.kind not in "cbUS":
-            return array.astype(np.float64, copy=False)
+            array = array.astype(np.float64, copy=False)
+            return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
     except (TypeError, ValueError):
         pass
     raise InputError(f"{name} must be real numbers, not {value!r:.80}")
@@ -27,6 +28,7 @@ def real_array(name: str, value: Any) -> np.ndarray:
 
 def _by_name(prior: Any, names: tuple[str, ...]) -> Any:
     """Put a mapping or a labelled Series in the order of the names."""
+    prior = as_pandas(prior)
     is_labelled = hasattr(prior, "iloc") and prior.ndim == 1 and index_labels(prior.index, names)
     if not (isinstance(prior, Mapping) or is_labelled):
         return prior

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from rfxbms.errors import InputError, listing, quoted
-from rfxbms.evidence.table import index_labels, labels
+from rfxbms.evidence.table import as_pandas, index_labels, labels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +74,7 @@ def _by_label(members: Iterable[Any], families: Iterable[Any]) -> dict[str, list
 
 def _as_members(families: Any, models: tuple[str, ...]) -> Mapping[Any, Any]:
     """Each family's members, from any form in which users give them."""
+    families = as_pandas(families)
     if hasattr(families, "iloc") and (names := index_labels(families.index, models)):
         return _by_label(names, families)
     if isinstance(families, Mapping):
@@ -103,7 +104,7 @@ def _faults(
         if unknown := [m for m, k in zip(members, found[name], strict=True) if k is None]:
             faults.append(
                 f"family {name!r} has the unknown model {quoted(unknown)} (the models are "
-                f"{quoted(models)}, at positions 0 to {len(models) - 1})"
+                f"{quoted(models)}; a number without quotes is a position, from 0)"
             )
         if not members:
             faults.append(f"family {name!r} is empty")

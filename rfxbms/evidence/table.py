@@ -34,6 +34,11 @@ def labels(items: Iterable[Any]) -> tuple[str, ...]:
     )
 
 
+def as_pandas(values: Any) -> Any:
+    """A DataArray with one axis as a Series, which keeps its labels. All else is left as it is."""
+    return values.to_series() if len(getattr(values, "dims", ())) == 1 else values
+
+
 def index_labels(index: "pd.Index", names: Iterable[str]) -> tuple[str, ...] | None:
     """The labels that an index has for these names, or None if it only numbers its rows."""
     found = labels(index)

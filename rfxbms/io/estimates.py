@@ -1,5 +1,6 @@
 """Each subject's parameter estimates under each model, put in the order of a table."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,8 +70,8 @@ def _from_long(
 
     if (is_repeated := pd.MultiIndex.from_arrays([who.codes, which.codes]).duplicated()).any():
         raise InputError(
-            f"{describe(int(is_repeated.argmax()))} has more than one row of estimates; keep one "
-            "with where= (--where), or give a table with one row for each"
+            f"{describe(int(is_repeated.argmax()))} has more than one row of estimates; give a "
+            "table with one row for each, or in Python choose the rows with where="
         )
     numbered = long.pivot(who, which, np.arange(len(who.codes)), (), False)
     rows = _aligned(numbered, table, dropped)
@@ -90,8 +91,15 @@ def _from_long(
     }
 
 
-def _as_frame(part: Any, table: Evidence) -> pd.DataFrame:
+def _as_frame(part: Any, model: str, table: Evidence) -> pd.DataFrame:
     """One model's estimates, with a row for each subject."""
+    if "subject" in getattr(part, "dims", ()):
+        has_labels, part = "subject" in part.coords, part.transpose("subject", ...)
+        part = part.reset_coords(drop=True)
+        part = (
+            part.to_series() if len(part.dims) == 1 and hasattr(part, "name") else part.to_pandas()
+        )
+        part = part if has_labels else part.reset_index(drop=True)
     is_by_subject = isinstance(part, Mapping) and not set(labels(part)).isdisjoint(table.subjects)
     try:
         frame = (
@@ -99,44 +107,65 @@ def _as_frame(part: Any, table: Evidence) -> pd.DataFrame:
         )
     except (TypeError, ValueError) as error:
         raise InputError("the estimates are no table with a row for each subject") from error
-    if isinstance(part, pd.Series) or not has_header(frame):
+    # A column of a subjects × models table is named after its model.
+    if labels(frame.columns) == (model,) or not has_header(frame):
         frame = frame.set_axis(_numbered(frame.shape[1]), axis=1)
     return frame
 
 
-def _subjects_of(part: Any, columns: list[Column], table: Evidence) -> Sequence[str] | None:
-    if ids := long.subject_columns(columns) or [column for column in columns if column.is_index]:
-        return ids[0].labels()
-    index = labels(range(len(part))) if hasattr(part, "iloc") else ()
-    if index != table.subjects and set(index) == set(table.subjects):
+def _id_column(columns: list[Column], stated: str | None, table: Evidence) -> Column | None:
+    """The one that is named so, or holds the subjects' labels, or else holds any labels."""
+    if stated:
+        return find_column(stated, columns)
+    subjects = set(table.subjects)
+    known = (c for c in columns if table.has_subject_labels and subjects <= set(c.coded.names))
+    others = (c for c in columns if c.is_index or (c.is_text and not c.repeats))
+    return next(itertools.chain(long.subject_columns(columns), known, others), None)
+
+
+def _of_model(
+    part: Any, model: str, stated: str | None, table: Evidence, dropped: Sequence[str], wanted: Any
+) -> dict[str, np.ndarray]:
+    frame = _as_frame(part, model, table)
+    if frame.shape == (0, 0):  # a model without parameters
+        return {}
+    columns = columns_of(frame)
+    ids = _id_column(columns, stated, table)
+    index = labels(frame.index) if hasattr(part, "iloc") else ()
+    if not ids and index != table.subjects and set(index) == set(table.subjects):
         raise InputError(
             "the rows are numbered from 0, and so are the subjects, but in another order; add a "
             "column named 'subject'"
         )
-    return None
+    rows = rows_for(table, ids.labels() if ids else None, len(frame), dropped)
+    return {
+        column.name: NumberFormat().read([column], lambda row, _: f"row {row + 1}")[rows, 0]
+        for column in _parameters([each for each in columns if each is not ids], wanted)
+    }
 
 
 def _from_models(
-    source: Mapping[Any, Any], table: Evidence, dropped: Sequence[str], wanted: Any
+    source: Mapping[Any, Any],
+    request: Request,
+    table: Evidence,
+    dropped: Sequence[str],
+    wanted: Any,
 ) -> Estimates:
     estimates: Estimates = {}
-    parts = list(source.values())
+    parts, unnamed = list(source.values()), set()
     for k, model in enumerate(table.models):
         part = parts[find_name(model, labels(source), "model")]
         with naming(f"model {model!r}"):
-            frame = _as_frame(part, table)
-            if frame.shape == (0, 0):  # a model without parameters
-                continue
-            columns = columns_of(frame)
-            rows = rows_for(table, _subjects_of(part, columns, table), len(frame), dropped)
-            # "Rate" is the "rate" of an earlier model, unless this one has both.
-            own = {column.name for column in columns}
-            spellings = {meaning(name): name for name in estimates if name not in own}
-            for column in _parameters(columns, wanted):
-                is_known = column.name in estimates
-                name = column.name if is_known else spellings.pop(meaning(column.name), column.name)
-                values = NumberFormat().read([column], lambda row, _: f"row {row + 1}")[rows, 0]
-                estimates.setdefault(name, np.full(table.values.shape, np.nan))[:, k] = values
+            own = _of_model(part, model, request.subject, table, dropped, wanted)
+        if own and list(own) == _numbered(len(own)):
+            unnamed.add(len(own))
+        # "Rate" is the "rate" of an earlier model, unless this one has both.
+        spellings = {meaning(name): name for name in estimates if name not in own}
+        for name, values in own.items():
+            usual = name if name in estimates else spellings.pop(meaning(name), name)
+            estimates.setdefault(usual, np.full(table.values.shape, np.nan))[:, k] = values
+    if len(unnamed) > 1:
+        raise InputError("the models have different numbers of parameters, so name the columns")
     return estimates
 
 
@@ -146,8 +175,13 @@ def _numbered(count: int) -> list[str]:
 
 def _from_array(source: Any, table: Evidence, dropped: Sequence[str], names: Any) -> Estimates:
     if hasattr(source, "dims"):
-        is_dataset = hasattr(source, "data_vars")
-        wide = as_evidence(source.to_dataarray("parameter") if is_dataset else source)
+        if hasattr(source, "data_vars"):
+            numeric = [name for name, each in source.items() if each.dtype.kind in "iuf"]
+            kept = [name for name in numeric if names or not names_metric(str(name))]
+            if not kept:
+                return {}
+            source = source[kept].to_dataarray("parameter")
+        wide = as_evidence(source)
         given = [labels(each) for each in wide.batch.values() if each.dtype.kind in "OU"]
     else:
         values = real_array("the estimates", source)
@@ -174,10 +208,12 @@ def read_estimates(
     names = None if parameters is None else labels(np.atleast_1d(parameters).tolist())
     wanted = names and [name.casefold() for name in names]
     with naming(source if is_path(source) else ""):
-        if isinstance(source, Mapping) and not hasattr(source, "dims"):
-            found = _from_models(source, table, dropped, wanted)
-        elif is_path(source) or isinstance(source, pd.DataFrame):
+        if is_path(source) or isinstance(source, pd.DataFrame):
             found = _from_long(source, request, table, dropped, wanted)
+        elif request.where:
+            raise InputError("where= needs the estimates in one table")
+        elif isinstance(source, Mapping) and not hasattr(source, "dims"):
+            found = _from_models(source, request, table, dropped, wanted)
         else:
             found = _from_array(source, table, dropped, names)
         have = {name.casefold() for name in found}

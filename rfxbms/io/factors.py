@@ -26,7 +26,8 @@ def _from_table(
 
     frame = table if hasattr(table, "columns") else read_labels(table, ["model"], encoding)
     with naming("" if frame is table else table):
-        if named := [name for name in frame.columns if names_models(str(name))]:
+        named = [name for name in frame.columns if names_models(str(name))]
+        if named := named or [name for name, c in frame.items() if set(labels(c)) == set(models)]:
             frame = frame.set_index(named[0])
             frame.index = labels(frame.index)
         if is_choice:

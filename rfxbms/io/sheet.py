@@ -1,5 +1,6 @@
 """A table as it stood in its source, whatever the format, and the changes that users ask for."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,6 +16,9 @@ from rfxbms.evidence.columns import Column, NumberFormat, columns_of, find_colum
 from rfxbms.evidence.table import counted, labels
 from rfxbms.io.header import Row
 from rfxbms.io.request import Request
+
+# A single letter, or a genotype such as "Aa", "L/l" or "AaBB".
+_CASE_MATTERS = re.compile(r".|((\w)/?\2)+")
 
 
 class Sheet(NamedTuple):
@@ -81,11 +85,12 @@ def transposed(sheet: Sheet) -> Sheet:
 
 
 def meaning(label: str) -> str | float:
-    """What "Spatial" shares with "spatial", and "01" with "1". "a" and "A" stay apart."""
+    """What "Spatial" shares with "spatial", and "01" with "1"."""
     number = cells.to_number(label, ".")[0]
     if not np.isnan(number):
         return number
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") if label[1:] else label
+    folded = unicodedata.normalize("NFKC", label).casefold()
+    return label if _CASE_MATTERS.fullmatch(folded) else folded.rstrip(".")
 
 
 def levels(found: Sequence[str], column: str, describe: Callable[[int], str]) -> list[str]:
@@ -97,6 +102,11 @@ def levels(found: Sequence[str], column: str, describe: Callable[[int], str]) ->
             what = f"has {label!r}, which marks a missing value," if label else "is blank"
             raise InputError(f"column {column!r} {what} for {describe(found.index(label))}")
         usual[label] = spellings.setdefault(meaning(label), label)
+        if usual[label] != label and cells.is_number(label):
+            raise InputError(
+                f"column {column!r} has {usual[label]!r} and {label!r}, which could be one label "
+                "or two; write them alike, or add a letter"
+            )
     return [usual[label] for label in found]
 
 

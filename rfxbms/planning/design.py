@@ -10,7 +10,7 @@ import numpy as np
 from rfxbms.errors import InputError, listing, quoted
 from rfxbms.evidence import arguments
 from rfxbms.evidence.checks import MAX_MODELS, check_choice
-from rfxbms.evidence.table import labels, numbered_models
+from rfxbms.evidence.table import as_pandas, index_labels, labels, numbered_models
 from rfxbms.options import METHODS
 from rfxbms.planning.recovery import Recovery, check_recovery
 
@@ -59,15 +59,14 @@ class Design:
         return math.ceil(_FEWEST_FALSE_POSITIVES / self.false_positive_rate)
 
 
-def _labels_of(frequencies: Any) -> tuple[str, ...]:
-    is_series = hasattr(frequencies, "iloc") and frequencies.ndim == 1
-    if isinstance(frequencies, Mapping) or (is_series and frequencies.index.dtype.kind not in "iu"):
-        return labels(frequencies.keys())
-    return ()
+def _labels_of(frequencies: Any, names: tuple[str, ...] = ()) -> tuple[str, ...]:
+    if hasattr(frequencies, "iloc") and frequencies.ndim == 1:
+        return index_labels(frequencies.index, names) or ()
+    return labels(frequencies) if isinstance(frequencies, Mapping) else ()
 
 
 def _names(num_models: Any, frequencies: Any, recovery: Recovery | None) -> tuple[str, ...]:
-    names, source = _labels_of(frequencies), "frequencies"
+    names, source = _labels_of(frequencies, recovery.names if recovery else ()), "frequencies"
     if recovery:
         names, source = recovery.names, "recovery"
     elif frequencies is not None and not names:
@@ -82,7 +81,7 @@ def _names(num_models: Any, frequencies: Any, recovery: Recovery | None) -> tupl
 
 
 def _check_frequencies(frequencies: Any, names: tuple[str, ...]) -> np.ndarray:
-    if given := _labels_of(frequencies):
+    if given := _labels_of(frequencies, names):
         by_name = dict(zip(given, dict(frequencies).values(), strict=True))
         if sorted(given) != sorted(set(names)):
             raise InputError(
@@ -126,6 +125,7 @@ def check_design(
     if effect_size is not None:
         effect_size = arguments.number_between("effect_size", effect_size, 0, 1)
     recovery = None if recovery is None else check_recovery(recovery, missing)
+    frequencies = as_pandas(frequencies)
     names = _names(num_models, frequencies, recovery)
     rate = arguments.number_between("false_positive_rate", false_positive_rate, _LOWEST_RATE, 1)
     design = Design(

@@ -267,7 +267,8 @@ class RandomEffectsResult(Result):
         notes = [wording.LEGEND]
         if np.isnan(self.likeliest_frequency).any():
             notes.append(wording.no_mode(self.prior if self.alpha is None else self.alpha))
-        error = f" (standard error {self.omnibus_risk_standard_error:.4f})" if is_sampled else ""
+        error = text.small_probability(self.omnibus_risk_standard_error)
+        error = f" (standard error {error})" if is_sampled else ""
         notes.append(f"Omnibus risk: {text.small_probability(self.omnibus_risk)}{error}")
         return columns, [
             *notes,

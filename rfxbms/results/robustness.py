@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,24 @@ def prior_label(result: RandomEffectsResult) -> str:
 def _winner(result: RandomEffectsResult) -> str | None:
     best, second = np.argsort(-result.exceedance_probability, kind="stable")[:2]
     return result.names[best] if result.is_ahead(best, second) else None
+
+
+class _Changes(NamedTuple):
+    """The subjects without whom the winner loses or ties, each with the model that gains."""
+
+    decisive: dict[str, str]
+    tying: dict[str, str]
+    has_winner: bool = True
+
+    def __str__(self) -> str:
+        if not self.has_winner:
+            return "With all subjects, the lead is tied or too close to call."
+        each = [f"without subject {who!r} it is {model}" for who, model in self.decisive.items()]
+        parts = [f"The winner changes: {listing(each, separator='; ')}."] if each else []
+        if self.tying:
+            who = quoted(list(self.tying))
+            parts.append(f"Without subject {who}, the lead is tied or too close to call.")
+        return " ".join(parts) or "No subject alone changes the winner."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,41 +101,47 @@ class RobustnessResult(Printable):
         subjects, names = self.result.subjects, self.result.names
         return {subjects[i]: names[winners[i]] for i in np.flatnonzero(changes)}
 
+    def _changes(self, best: int, scores: np.ndarray, is_ahead: Any) -> _Changes:
+        """Set the winner against the best of the others, with each subject left out."""
+        rivals = np.where(np.arange(scores.shape[1]) == best, -np.inf, scores).argmax(axis=1)
+        loses, wins = is_ahead(rivals, best), is_ahead(best, rivals)
+        return _Changes(self._named(rivals, loses), self._named(rivals, ~(loses | wins)))
+
     @cached_property
-    def decisive_subjects(self) -> dict[str, str]:
-        """Each subject without whom another model leads in EP, beyond error, and that model."""
+    def _random_changes(self) -> _Changes:
         if self.winner is None:
-            return {}
-        return self._named(self._rivals, self.leave_one_out.is_ahead(self._rivals, self.best))
+            return _Changes({}, {}, has_winner=False)
+        batch = self.leave_one_out
+        return self._changes(self.best, batch.exceedance_probability, batch.is_ahead)
 
     @cached_property
-    def tying_subjects(self) -> dict[str, str]:
-        """Each subject without whom another model is level with the winner, and that model."""
-        if self.winner is None:
-            return {}
-        is_ahead, rivals = self.leave_one_out.is_ahead, self._rivals
-        return self._named(rivals, ~(is_ahead(rivals, self.best) | is_ahead(self.best, rivals)))
-
-    @cached_property
-    def _rivals(self) -> np.ndarray:
-        """The best of the other models, with each subject left out."""
-        is_best = np.arange(len(self.result.names)) == self.best
-        return np.where(is_best, -1, self.leave_one_out.exceedance_probability).argmax(axis=-1)
-
-    @cached_property
-    def fixed_decisive_subjects(self) -> dict[str, str] | None:
-        """Likewise for the posterior probability under fixed effects, unless that is tied."""
+    def _fixed_changes(self) -> _Changes | None:
         if self.fixed is None or self.fixed_leave_one_out is None:
             return None
-        if self._is_fixed_tied:
-            return {}
-        scores = self.fixed_leave_one_out.log_posterior_probability
-        lead = scores.max(axis=-1) - scores[:, self.fixed.log_posterior_probability.argmax()]
-        return self._named(scores.argmax(axis=-1), lead > TIE)
+        if np.ptp(np.sort(self.fixed.posterior_probability)[-2:]) <= TIE:
+            return _Changes({}, {}, has_winner=False)
+        scores = self.fixed_leave_one_out.posterior_probability
+        rows = np.arange(len(scores))
+        return self._changes(
+            self.fixed.posterior_probability.argmax(),
+            scores,
+            lambda first, second: scores[rows, first] > scores[rows, second] + TIE,
+        )
 
     @property
-    def _is_fixed_tied(self) -> bool:
-        return bool(self.fixed and np.ptp(np.sort(self.fixed.posterior_probability)[-2:]) <= TIE)
+    def decisive_subjects(self) -> dict[str, str]:
+        """Each subject without whom another model leads in EP, beyond error, and that model."""
+        return self._random_changes.decisive
+
+    @property
+    def tying_subjects(self) -> dict[str, str]:
+        """Each subject without whom another model is level with the winner, and that model."""
+        return self._random_changes.tying
+
+    @property
+    def fixed_decisive_subjects(self) -> dict[str, str] | None:
+        """Each subject without whom another model is the most probable under fixed effects."""
+        return self._fixed_changes.decisive if self._fixed_changes else None
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each model, in each variant and with each subject left out."""
@@ -153,16 +177,6 @@ class RobustnessResult(Printable):
         return dict(text.plain(fields))
 
     def _notes(self) -> Iterator[str]:
-        def changes(is_tied: bool, decisive: Any, tying: Any = ()) -> str:
-            if is_tied:
-                return "With all subjects, the lead is tied or too close to call."
-            each = [f"without subject {who!r} it is {model}" for who, model in decisive.items()]
-            parts = [f"The winner changes: {listing(each, separator='; ')}."] if each else []
-            if tying:
-                who = quoted(list(tying))
-                parts.append(f"Without subject {who}, the lead is tied or too close to call.")
-            return " ".join(parts) or "No subject alone changes the winner."
-
         def span(values: np.ndarray) -> str:
             return f"{text.probability(values.min())} to {text.probability(values.max())}"
 
@@ -172,7 +186,7 @@ class RobustnessResult(Printable):
         yield (
             f"Random effects, with each subject left out: {name} has a protected EP from "
             f"{span(protected)}. "
-            f"{changes(self.winner is None, self.decisive_subjects, self.tying_subjects)}"
+            f"{self._random_changes}"
         )
         if self.fixed and self.fixed_leave_one_out:
             best = self.fixed.log_posterior_probability.argmax()
@@ -180,7 +194,7 @@ class RobustnessResult(Printable):
                 f"Fixed effects, with each subject left out: {self.fixed.names[best]} has a "
                 f"posterior probability from "
                 f"{span(self.fixed_leave_one_out.posterior_probability[:, best])}. "
-                f"{changes(self._is_fixed_tied, self.fixed_decisive_subjects)}"
+                f"{self._fixed_changes}"
             )
 
     def report(self) -> Report:
