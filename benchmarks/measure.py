@@ -50,7 +50,7 @@ def per_item(function, items):
 
 def duration(value):
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
-    return f"{value * scale:.3g} {unit}"
+    return f"{value:,.0f} s" if value >= 1000 else f"{value * scale:.3g} {unit}"
 
 
 def speedup(work, ours, theirs, peer, target, first=None):

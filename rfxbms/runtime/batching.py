@@ -75,6 +75,9 @@ class Collector:
 
     def put(self, start: int, parts: Any) -> None:
         """Store a pytree of arrays from row `start` on. Rows past the end are padding."""
+        if start == 0 and len(jax.tree.leaves(parts)[0]) == self._num_rows:
+            self.whole = jax.tree.map(np.array, parts)
+            return
         with self._lock:
             if self.whole is None:
                 self.whole = jax.tree.map(
