@@ -1,51 +1,31 @@
 """Run the benchmarks that are named, or all of them, and print a Markdown table."""
 
 import argparse
+import importlib
 import os
 import platform
 import sys
 
 import jax
 
-from benchmarks import (
-    accelerator,
-    calibration,
-    maps,
-    planning,
-    reading,
-    samplers,
-    scale,
-    speed,
-    startup,
-    tour,
-)
-
-BENCHMARKS = {
-    function.__name__: function
-    for function in (
-        speed.exceedance,
-        speed.batches,
-        speed.single,
-        startup.command_line,
-        reading.files,
-        scale.million,
-        scale.large_tables,
-        samplers.cross_check,
-        samplers.against_plain_nuts,
-        maps.whole_brain,
-        maps.sampled_maps,
-        maps.larger_maps,
-        calibration.coverage,
-        calibration.simulation_based,
-        accelerator.devices,
-        planning.power,
-        planning.sample_size,
-        planning.power_coverage,
-        planning.recovery,
-        tour.functions,
-        tour.commands,
-    )
+# A module is imported only to run it, so that `devices` needs neither nibabel nor psutil.
+MODULES = {
+    "speed": "exceedance batches single",
+    "startup": "command_line",
+    "reading": "files",
+    "scale": "million large_tables",
+    "samplers": "cross_check against_plain_nuts",
+    "maps": "whole_brain sampled_maps larger_maps",
+    "calibration": "coverage simulation_based",
+    "accelerator": "devices",
+    "planning": "power sample_size power_coverage recovery",
+    "tour": "functions commands",
 }
+BENCHMARKS = {name: module for module, names in MODULES.items() for name in names.split()}
+
+
+def load(name):
+    return getattr(importlib.import_module(f"benchmarks.{BENCHMARKS[name]}"), name)
 
 
 def main():
@@ -61,7 +41,7 @@ def main():
     print("| Work | Measured | Target | |\n|---|---|---|---|")
     verdicts = []
     for name in names:
-        for row in BENCHMARKS[name]():
+        for row in load(name)():
             print(row, flush=True)
             verdicts.append(row.is_met)
     return int(False in verdicts)

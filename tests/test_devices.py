@@ -46,3 +46,14 @@ def test_batches_and_chains_spread_over_all_devices():
     for name in ("gibbs", "nuts"):
         values, errors = np.array(found[name])
         assert (abs(values - truth) < 4 * errors).all()
+
+
+def test_the_benchmark_of_devices_needs_no_optional_package():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["arviz", "groupBMC", "nibabel", "psutil"]))
+from benchmarks.__main__ import load
+import rfxbms.checking, rfxbms.engines.nuts, rfxbms.selection
+print(load("devices").__name__)
+"""
+    assert python(code) == "devices\n"
