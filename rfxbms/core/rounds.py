@@ -22,7 +22,7 @@ from rfxbms.core.tally import Tally
 
 DRAWS_PER_ROUND = 8
 
-# Up to this prior count, moving whole clusters gains more than it costs.
+# Up to this prior count, whole clusters move too. That pays with many models or few subjects.
 _SPARSE_PRIOR = 1 / 8
 
 

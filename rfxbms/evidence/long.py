@@ -23,7 +23,8 @@ def _cells(subjects: Coded, models: Coded) -> np.ndarray:
     return subjects.codes * len(models.names) + models.codes
 
 
-def _describe_row(subjects: Coded, models: Coded, row: int) -> str:
+def describe_row(subjects: Coded, models: Coded, row: int) -> str:
+    """Whose value a row holds, for messages."""
     return f"subject {subjects.at(row)!r}, model {models.at(row)!r}"
 
 
@@ -71,7 +72,7 @@ def pivot(
     if (is_repeated := np.bincount(cells) > 1).any():
         if not sum_runs:
             row = int(is_repeated[cells].argmax())
-            raise repeated_rows(_describe_row(subjects, models, row), cells, others)
+            raise repeated_rows(describe_row(subjects, models, row), cells, others)
         rows, owners = _rows_of_runs(subjects, models)
     table = np.full((len(owners), len(models.names)), np.nan)
     table[rows, models.codes] = values
@@ -173,7 +174,7 @@ def from_long(
         is_wanted, unwanted = is_chosen(which.rows(rows).coded, models)
         rows, left_out = rows[is_wanted], left_out + unwanted
     subjects, names = who.rows(rows).coded, which.rows(rows).coded
-    values = numbers.read([what.rows(rows)], lambda row, _: _describe_row(subjects, names, row))
+    values = numbers.read([what.rows(rows)], lambda row, _: describe_row(subjects, names, row))
     table = pivot(subjects, names, values[:, 0], [column.rows(rows) for column in rest], sum_runs)
     left_out += [column.describe() for column in rest if not column.is_index]
     table = dataclasses.replace(table, left_out=tuple(left_out))

@@ -64,13 +64,10 @@ def _from_long(
         _key_column("model", request.model, long.model_columns(columns), columns),
     ]
     who, which = (key.coded for key in keys)
-
-    def describe(row: int, _: int = 0) -> str:
-        return f"subject {who.at(row)!r}, model {which.at(row)!r}"
-
     if (is_repeated := pd.MultiIndex.from_arrays([who.codes, which.codes]).duplicated()).any():
+        first = long.describe_row(who, which, int(is_repeated.argmax()))
         raise InputError(
-            f"{describe(int(is_repeated.argmax()))} has more than one row of estimates; give a "
+            f"{first} has more than one row of estimates; give a "
             "table with one row for each, or in Python choose the rows with where="
         )
     numbered = long.pivot(who, which, np.arange(len(who.codes)), (), False)
@@ -85,10 +82,11 @@ def _from_long(
         evidence = stated or long.named_value_column(rest, request.metric)
         rest = [column for column in rest if column is not evidence]
     rows = np.nan_to_num(rows, nan=-1).astype(int)
-    return {
-        column.name: np.append(sheet.numbers.read([column], describe), np.nan)[rows]
-        for column in _parameters(rest, wanted)
-    }
+    estimates = {}
+    for column in _parameters(rest, wanted):
+        values = sheet.numbers.read([column], lambda row, _: long.describe_row(who, which, row))
+        estimates[column.name] = np.append(values, np.nan)[rows]  # row -1 is the NaN
+    return estimates
 
 
 def _as_frame(part: Any, model: str, table: Evidence) -> pd.DataFrame:
