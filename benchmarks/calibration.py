@@ -49,7 +49,7 @@ def coverage():
 
 
 def simulation_based():
-    for method, num_studies in (("exact", 10_000), ("gibbs", 2_000), ("nuts", 150)):
+    for method, num_studies in (("exact", 10_000), ("gibbs", 2_000), ("nuts", 300)):
         for prior, separation in ((1.0, 0.5), (1.0, 2.0), (0.25, 1.5)):
             values = calibration(method, num_studies, (24, 4), prior, separation)
             yield Row(
